@@ -1,0 +1,1 @@
+"""The folder through which the engine and the agent talk, both ends."""

@@ -1,0 +1,1 @@
+"""What the agent knows: merged ranks, windows, baselines, conditions and the control loop."""

@@ -1,0 +1,1 @@
+"""Step records, the measures on them, and the files that hold them. NumPy only."""

@@ -1,0 +1,1 @@
+"""Rebalancing decisions on plain arrays, with no I/O."""
