@@ -1,0 +1,39 @@
+"""How many experts of each layer a cache should keep resident."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from moescope.routing.steps import Array
+
+MEMORY_SHARE = 0.8  # of the free memory that one growth may take; activations and the KV cache need the rest
+
+
+@dataclass(frozen=True)
+class CacheChoice:
+    size: int  # resident experts per layer
+    miss_ratio: float  # predicted at that size
+    needed: int  # the smallest size that meets the target, limits aside
+    limit: Literal["maximum", "memory"] | None  # what keeps `size` below `needed`
+
+
+def choose_size(
+    ratios: Array, target: float, *, size: int, maximum: int, slot_bytes: float, free_bytes: float
+) -> CacheChoice | None:
+    """The smallest size whose miss ratio meets `target`, or the nearest that the limits allow. None if unknown.
+
+    `ratios` [E + 1] is from `MissCurve`, `size` is today's, and `slot_bytes` is what one more expert in every layer
+    takes. While `free_bytes` is NaN the cache does not grow.
+    """
+    meeting = np.flatnonzero(ratios[1:] <= target)
+    if not len(meeting):
+        return None
+    needed = int(meeting[0]) + 1
+    room = int(MEMORY_SHARE * free_bytes // slot_bytes) if free_bytes > 0 and slot_bytes > 0 else 0
+    chosen = min(needed, maximum, size + room)
+    if chosen == needed:
+        return CacheChoice(chosen, float(ratios[chosen]), needed, None)
+    return CacheChoice(chosen, float(ratios[chosen]), needed, "maximum" if chosen == maximum else "memory")

@@ -1,0 +1,51 @@
+"""The hardware that a placement is for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from moescope.errors import MoescopeError
+from moescope.routing.placement import Placement
+
+MAX_SLOTS = 8192
+MAX_CELLS = 1 << 28  # layers x experts x devices, a byte each
+
+
+@dataclass(frozen=True)
+class Topology:
+    devices: int
+    slots: int  # per layer, over all devices; those beyond the number of experts hold replicas
+    nodes: int = 1
+    groups: int = 1  # runs of consecutive experts that the router picks among first
+
+    @classmethod
+    def of(cls, experts: int, devices: int, slots: int | None = None, nodes: int = 1, groups: int = 1) -> Topology:
+        """A topology that can hold `experts`, by default in the fewest slots that the devices can share equally."""
+        for name, value in (("devices", devices), ("slots", slots), ("nodes", nodes), ("groups", groups)):
+            if value is not None and not 1 <= value <= MAX_SLOTS:
+                raise MoescopeError(f"--{name} must be from 1 to {MAX_SLOTS}, not {value}")
+        fewest = -(-experts // devices) * devices
+        topology = cls(devices, slots or fewest, nodes, groups)
+        if topology.slots < experts or topology.slots % devices:
+            raise MoescopeError(
+                f"--slots must be a multiple of the {devices} devices and hold all {experts} experts: "
+                f"use {fewest}, {fewest + devices} or so on, not {slots}"
+            )
+        if devices % nodes:
+            raise MoescopeError(f"--nodes must divide the {devices} devices, and {nodes} does not")
+        if experts % groups:
+            raise MoescopeError(f"--groups must divide the {experts} experts, and {groups} does not")
+        if topology.slots > (most := experts // topology.domains * devices):
+            raise MoescopeError(f"{slots} slots would put one expert on a device twice: use --slots {most} or fewer")
+        return topology
+
+    @property
+    def domains(self) -> int:
+        """The nodes, if each can keep whole groups to itself. Otherwise 1, as in the engines: any expert anywhere."""
+        return 1 if self.groups % self.nodes else self.nodes
+
+    def default(self, layers: int, experts: int) -> Placement:
+        """What vLLM and SGLang start with: the experts in order, and then again from the first."""
+        return Placement(np.tile(np.arange(self.slots) % experts, (layers, 1)), self.devices)

@@ -1,0 +1,74 @@
+"""What a change of placement gains and costs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from moescope.routing.measures import balancedness
+from moescope.routing.placement import Placement
+from moescope.routing.steps import Array
+
+MIN_SAVING = 0.03  # of the busiest device's load
+MIN_SAVING_PER_MOVED = 0.1  # copying every slot must save at least this much
+
+
+@dataclass(frozen=True)
+class Plan:
+    placement: Placement
+    before: float  # balancedness of the placement that it replaces
+    after: float
+    moves: int  # experts that must be copied to a device that lacks them, over all layers
+    noise: float  # the saving that chance alone would show with this few routes
+
+    @classmethod
+    def of(cls, loads: Array, old: Placement, new: Placement) -> Plan:
+        """Compares two placements on the same devices under `loads` [L, E]."""
+        device_load = new.device_load(loads)
+        mean = device_load.mean(axis=1)
+        # The largest of D Poisson counts lies about sqrt(2 ln D) deviations above their mean.
+        noise = np.sqrt(2 * np.log(new.devices) * mean).sum() / mean.sum()
+        before, after = balancedness(old.device_load(loads)), balancedness(device_load)
+        return cls(new, before, after, int(copies(old, new).sum()), float(noise))
+
+    @property
+    def gain(self) -> float:
+        """The rise in balancedness."""
+        return self.after - self.before
+
+    @property
+    def saving(self) -> float:
+        """The share of the busiest devices' load that the plan takes off them. Each layer waits for its busiest."""
+        return 1 - self.before / self.after
+
+    @property
+    def moved(self) -> float:
+        """The share of slots that need a copy."""
+        return self.moves / self.placement.slots.size
+
+    @property
+    def objection(self) -> str | None:
+        """Why the change is not worth making, or None if it is."""
+        if not self.moves:
+            return "the placement already suits this load"
+        if self.saving < MIN_SAVING:
+            return f"it takes less than {MIN_SAVING:.0%} off the busiest devices"
+        if self.saving < MIN_SAVING_PER_MOVED * self.moved:
+            return f"it copies {self.moved:.0%} of the slots to take {self.saving:.1%} off the busiest devices"
+        if self.saving < self.noise:
+            return f"with so few routes chance alone would show a saving of {self.noise:.0%}; measure more traffic"
+        return None
+
+    @property
+    def worthwhile(self) -> bool:
+        return self.objection is None
+
+
+def copies(old: Placement, new: Placement) -> Array:
+    """Whether each new slot holds an expert that its device lacks in `old`. -> [L, slots]"""
+    layers = len(new.slots)
+    was, now = (side.slots.reshape(layers, new.devices, -1) for side in (old, new))
+    held = np.zeros((layers, new.devices, max(was.max(), now.max()) + 2), bool)  # the last column is for empty slots
+    np.put_along_axis(held, was, True, axis=2)
+    return np.asarray(~np.take_along_axis(held, now, axis=2) & (now >= 0)).reshape(layers, -1)
