@@ -1,0 +1,90 @@
+"""What the agent concludes, and the words that it says it in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+import numpy as np
+
+from moescope.routing.steps import Array
+
+Severity = Literal["info", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+
+# Each condition's severity and what to do about it, worst first.
+CONDITIONS: dict[str, tuple[Severity, str]] = {
+    "router_collapse": (
+        "critical",
+        "Send traffic to another model and roll back the latest checkpoint or engine change. "
+        "Known causes are a quantised router and broken position ids.",
+    ),
+    "nonfinite_logits": (
+        "critical",
+        "Send traffic to another model. Look just before the first of these layers for damaged weights, "
+        "an overflow in float16 or FP8, or a failing GPU.",
+    ),
+    "entropy_shift": (
+        "warning",
+        "Check the scale of the router weights and their quantisation. "
+        "`rebalance --tau X --dry-run` shows what a temperature would restore.",
+    ),
+    "dead_experts": (
+        "warning",
+        "Check these experts' router rows, correction bias and placement. "
+        "If the change is intended, run `moescope baseline reset`.",
+    ),
+    "hot_expert": (
+        "warning",
+        "Check this expert's router row and correction bias, and give it a replica with `rebalance plan`. "
+        "If the change is intended, run `moescope baseline reset`.",
+    ),
+    "expert_imbalance": (
+        "warning",
+        "Check these layers' router weights and correction bias. "
+        "`rebalance --bias BOUND --dry-run` shows what a selection bias would even out.",
+    ),
+    "device_imbalance": ("warning", "Run `rebalance plan` for a placement that evens out the GPUs."),
+    "cross_device_share": ("warning", "Run `rebalance plan` with more `--slots`, so that busy experts get replicas."),
+    "overflow": ("warning", "If the engine drops routes, raise its limit with `rebalance --capacity-factor X`."),
+    "cache_misses": ("warning", "Enlarge the expert cache with `rebalance --cache-size N`."),
+    "drift": ("info", "Nothing, as a rule: the traffic has changed. A placement made for the old traffic may be stale."),
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A condition that holds. `experts`, `value` and `threshold` describe the worst of its layers."""
+
+    condition: str
+    severity: Severity
+    layers: tuple[int, ...]  # the model's own numbers, ascending
+    experts: tuple[int, ...]
+    value: float
+    threshold: float
+    summary: str
+    advice: str
+    actionable: bool = False  # crossed the level that calls the controller
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a rule sees in one window, before hysteresis."""
+
+    layers: Array  # [L] bool
+    value: Array  # [L]
+    threshold: Array | float  # [L]
+    text: str  # formatted with the worst layer's value, threshold, usual and experts
+    experts: Array | None = None  # [L, E] bool
+    usual: Array | float = np.nan  # [L] the value in the reference
+    actionable: Array | bool = False  # [L]
+
+
+def numbers(noun: str, values: Sequence[int], most: int = 8) -> str:
+    """For example "layers 0-3, 7", or "layer 7"."""
+    runs = [[value for _, value in run] for _, run in groupby(enumerate(values), lambda pair: pair[1] - pair[0])]
+    named = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most])
+    others = sum(len(run) for run in runs[most:])
+    return f"{noun}{'s' * (len(values) != 1)} {named}{f' and {others} more' if others else ''}"
