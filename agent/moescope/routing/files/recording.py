@@ -1,0 +1,141 @@
+"""What every format becomes, and the limits that all of them share."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+from moescope.errors import MoescopeError
+from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS, Model, Parameters
+from moescope.routing.steps import Steps
+from moescope.routing.tally import Tally
+
+STEP_TOKENS = 512
+MAX_TOP_K = 128
+MAX_TOKENS = 100_000_000
+MAX_TEXT_BYTES = 64 << 20
+
+
+class Recording(Protocol):
+    """The routing that a file holds."""
+
+    @property
+    def model(self) -> Model: ...
+
+    @property
+    def tokens(self) -> int:
+        """Tokens through the busiest layer."""
+
+    @property
+    def stepwise(self) -> bool:
+        """Whether the file keeps tokens in order, as a trace does, and not only their sums."""
+
+    @property
+    def assumed(self) -> frozenset[str]:
+        """Which of the model's "experts" and "top_k" the file does not state, and were worked out from its numbers."""
+
+    def steps(self, step_tokens: int = STEP_TOKENS) -> Iterator[Steps]:
+        """Batches of step records, in order and of bounded size. Sums are one record with `passes` of 0."""
+
+    def tally(self) -> Tally:
+        """The sum of it all. A trace is cut into steps of STEP_TOKENS."""
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the caller knows, for formats that do not say."""
+
+    name: str
+    experts: int | None = None
+    top_k: int | None = None
+
+
+def printable(text: object) -> str:
+    """Someone's text on one line, with nothing in it that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turns what goes wrong with a file into one line that names it."""
+    try:
+        yield
+    except MoescopeError as error:
+        raise MoescopeError(printable(f"{path}: {error}")) from None
+    except UnicodeDecodeError:
+        raise MoescopeError(printable(f"{path}: not UTF-8 text; save it as UTF-8")) from None
+    except OSError as error:
+        raise MoescopeError(printable(f"{path}: {error.strerror or error}")) from None
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise MoescopeError(printable(f"{path}: the archive is truncated or damaged ({error})")) from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    with blaming(path):
+        if path.is_dir():
+            raise MoescopeError("a folder; give the name of a file")
+        # Renaming over /dev/stdout or a pipe would destroy it.
+        direct = path.exists() and not path.is_file()
+        file = (path if direct else partial).open("wb")
+    try:
+        with file:
+            yield file
+        if not direct:
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def within(what: str, size: int, limit: int) -> int:
+    if size > limit:
+        raise MoescopeError(f"{size:,} {what} is beyond the limit of {limit:,}")
+    if size < 1:
+        raise MoescopeError(f"it has no {what}")
+    return size
+
+
+def read_text(path: Path) -> str:
+    within("bytes of text", path.stat().st_size, MAX_TEXT_BYTES)
+    return path.read_text(encoding="utf-8-sig")
+
+
+def check_version(version: object, newest: int) -> None:
+    if version not in range(1, newest + 1):
+        raise MoescopeError(f"format version {version!r:.20} is unknown (the newest is {newest}); upgrade moescope")
+
+
+def checked(model: Model) -> Model:
+    within("layers", len(model.layers), MAX_LAYERS)
+    within("experts", model.experts, MAX_EXPERTS)
+    within("experts a token", model.top_k, min(MAX_TOP_K, model.experts))
+    if list(model.layers) != sorted(set(model.layers)) or not 0 <= model.layers[0] <= model.layers[-1] < MAX_LAYERS:
+        raise MoescopeError(f"layer numbers must ascend, each once, from 0 to at most {MAX_LAYERS - 1}")
+    return model
+
+
+def model_from(facts: Any) -> Model:
+    """The inverse of `dataclasses.asdict`, for facts that may have been edited."""
+    try:
+        size = facts.get("parameters")
+        model = Model(
+            str(facts["name"]),
+            tuple(map(int, facts["layers"])),
+            int(facts["experts"]),
+            int(facts["top_k"]),
+            tuple(map(str, facts.get("digests", ()))),
+            str(facts.get("scoring", "softmax")),
+            bool(facts.get("corrected")),
+            Parameters(int(size["total"]), int(size["routed"]), int(size["lookup"])) if size else None,
+        )
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+        raise MoescopeError(f"its description of the model is damaged ({error!r:.80}); record it again") from None
+    return checked(model)
