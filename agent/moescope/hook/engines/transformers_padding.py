@@ -1,0 +1,82 @@
+"""Tells the real tokens of a transformers batch from padding and from rows that have finished generating."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from moescope.hook.override import Method, override
+
+
+class Padding(threading.local):
+    """What `generate` knows on this thread, and the model's forward pass is not told."""
+
+    mask: torch.Tensor | None = None  # the [batch, length] mask, before a static cache turns it into a square one
+    finished: torch.Tensor | None = None  # [batch]
+
+    def real(self, mask: object, batch: int, length: int) -> torch.Tensor | None:
+        """bool [batch x length], or None if every token is real."""
+        if not (isinstance(mask, torch.Tensor) and mask.ndim == 2):
+            mask = self.mask
+        real = None
+        if mask is not None and mask.shape[0] == batch and mask.shape[1] >= length:
+            real = mask[:, mask.shape[1] - length :] != 0
+        finished = self.finished
+        if finished is not None and batch > 1 and finished.shape[0] == batch:  # Beam search judges other rows.
+            running = ~finished[:, None]
+            real = running.expand(batch, length) if real is None else real & running
+        return None if real is None else real.flatten()
+
+
+def follow_generation(model: nn.Module, padding: Padding) -> list[Callable[[], None]]:
+    """Keeps `padding` current while `model.generate` runs. Returns the undos."""
+
+    def generate(original: Method) -> Method:
+        def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(self, *args, **kwargs)
+            finally:
+                padding.mask = padding.finished = None
+
+        return wrapper
+
+    def prepare_inputs(original: Method) -> Method:
+        def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            mask = kwargs.get("attention_mask")
+            if generating() and isinstance(mask, torch.Tensor) and mask.ndim == 2:
+                padding.mask = mask
+            return original(self, *args, **kwargs)
+
+        return wrapper
+
+    def stopping_criteria(original: Method) -> Method:
+        def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            criteria = original(self, *args, **kwargs)
+            padding.finished = torch.zeros(0, dtype=torch.bool)
+            return Observed(criteria)
+
+        return wrapper
+
+    def generating() -> bool:
+        return padding.finished is not None
+
+    from transformers import StoppingCriteriaList
+
+    class Observed(StoppingCriteriaList):  # type: ignore[misc]
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            done, before = super().__call__(*args, **kwargs), padding.finished
+            padding.finished = done | before if before is not None and before.shape == done.shape else done
+            return done
+
+    wrappers = {
+        "generate": generate,
+        "prepare_inputs_for_generation": prepare_inputs,
+        "_get_stopping_criteria": stopping_criteria,
+    }
+    if not all(hasattr(type(model), name) for name in wrappers):
+        return []
+    return [override(model, name, wrap) for name, wrap in wrappers.items()]

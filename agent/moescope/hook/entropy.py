@@ -1,0 +1,67 @@
+"""Router entropy and the non-finite check, on a sample of logits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import logsigmoid, softplus
+
+# The logarithm of each scoring function, up to a constant per token.
+LOG_SCORES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "softmax": lambda logits: logits,
+    "sigmoid": logsigmoid,
+    "sqrtsoftplus": lambda logits: softplus(logits).log() / 2,
+    "probabilities": torch.log,  # for a router that hands out its scores rather than its logits
+}
+
+_CELLS = 4096  # logits examined per layer and sample
+_MIN_ROWS = 16
+_EVERY_TOKENS = 256
+_EVERY_STEPS = 8
+
+
+def token_entropy(logits: torch.Tensor, scoring: str) -> torch.Tensor:
+    """Entropy of each token's normalised scores, in nats; NaN where its logits are not finite. [..., E] -> [...]"""
+    logits = logits.float()
+    log_shares = LOG_SCORES[scoring](logits).log_softmax(-1).clamp_min_(-80.0)  # Keeps 0 x ln 0 at 0.
+    # The last term is NaN for a NaN or +inf logit, which a sigmoid would hide. A masked expert's -inf is no fault.
+    return logits.amax(-1).mul_(0.0).sub_(log_shares.exp().mul_(log_shares).sum(-1))
+
+
+def examine(logits: torch.Tensor, valid: torch.Tensor | None, scoring: str) -> torch.Tensor:
+    """Per layer: the sum of entropies, the rows examined, the rows not finite. [L, R, E], valid [R] -> [3, L]"""
+    entropy = token_entropy(logits, scoring)
+    rows = torch.stack([entropy.nan_to_num(0.0), torch.ones_like(entropy), entropy.isnan().float()])
+    return (rows if valid is None else rows * valid).sum(-1)
+
+
+def sample_rows(experts: int) -> int:
+    """The most rows of a layer's logits that one sample holds."""
+    return max(_MIN_ROWS, _CELLS // experts)
+
+
+class Sample(NamedTuple):
+    rows: slice
+    weight: float  # tokens that each row stands for, so that small and large steps count by their tokens
+
+
+class Sampler:
+    """Picks the steps and the rows whose logits are examined: every large step, and at least every eighth."""
+
+    def __init__(self, experts: int) -> None:
+        self._rows = sample_rows(experts)
+        self._credit = 1.0
+        self._samples = 0
+
+    def pick(self, tokens: int) -> Sample | None:
+        share = min(1.0, max(tokens / _EVERY_TOKENS, 1 / _EVERY_STEPS))
+        self._credit += share
+        if self._credit < 1.0 or not tokens:
+            return None
+        self._credit -= 1.0
+        self._samples += 1
+        # An odd stride and a moving start keep the sample off any one position of the prompts in a batch.
+        stride = -(-tokens // self._rows) | 1
+        return Sample(slice(self._samples % stride, None, stride), stride / share)

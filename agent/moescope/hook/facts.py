@@ -1,0 +1,38 @@
+"""Facts about a model and its devices that every adapter needs."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable
+
+import torch
+
+_DIGEST_VALUES = 1 << 16
+
+
+def router_digest(weights: Iterable[torch.Tensor]) -> str:
+    """Identifies one layer's router by an even sample of its weights. Reads the device, so call it at load time."""
+    digest = hashlib.sha256()
+    for weight in weights:
+        if weight.is_meta:
+            return ""
+        values = weight.detach().flatten()
+        # Checkpoints are stored in 16 bits, so one loaded in 32 keeps its digest.
+        sample = values[:: values.numel() // _DIGEST_VALUES | 1].to("cpu", torch.bfloat16).contiguous()
+        digest.update(sample.view(torch.int16).numpy().tobytes())
+    return digest.hexdigest()[:12]
+
+
+def gpu_uuids(devices: Iterable[torch.device]) -> tuple[str, ...]:
+    """NVML's names for the GPUs among `devices`."""
+    gpus = {device for device in devices if device.type == "cuda"}
+    return tuple(sorted(f"GPU-{torch.cuda.get_device_properties(gpu).uuid}" for gpu in gpus))
+
+
+def engine_label(default: str) -> str:
+    return os.environ.get("MOESCOPE_ENGINE") or default
+
+
+def model_label(default: str) -> str:
+    return os.environ.get("MOESCOPE_MODEL") or default
