@@ -23,9 +23,9 @@ def lookup(values: Array, bins: Array, empty: int = 0) -> Array:
     return np.where(bins < 0, empty, values.take(bins + starts))
 
 
-def peak(weight: Array, bins: Array) -> Array:
-    """The load of the heaviest bin. -> [R]"""
-    return np.asarray(np.einsum("rbs->rb", lookup(weight, bins)).max(axis=1))
+def bin_loads(weight: Array, bins: Array) -> Array:
+    """-> [R, B]"""
+    return np.asarray(np.einsum("rbs->rb", lookup(weight, bins)))
 
 
 def replicate(load: Array, places: int, most: int, have: Array | None = None, limit: Array | None = None) -> Array:
@@ -51,10 +51,29 @@ def replicate(load: Array, places: int, most: int, have: Array | None = None, li
     return copies
 
 
+def greedy_peak(load: Array, count: int, size: int) -> Array:
+    """The heaviest bin after replicating and packing heaviest first, as the engines' planners do. [R, N] -> [R]
+
+    Like them it lets a bin hold an item twice. It is a yardstick, and several times quicker than `fill`.
+    """
+    copies = replicate(load, count * size, count * size)
+    queue = np.sort(np.repeat((load / copies).ravel(), copies.ravel()).reshape(len(load), -1), axis=1)[:, ::-1]
+    if size <= 2:  # the second round meets the bins in reverse order
+        return np.asarray((queue[:, :count] + (queue[:, : count - 1 : -1] if size == 2 else 0)).max(axis=1))
+    loads, filled = queue[:, :count].copy(), np.ones(len(load) * count, np.int64)
+    closed = np.where(np.arange(size + 1) == size, 2 * load.sum(axis=1).max(), 0)  # makes a full bin the heaviest
+    starts, flat = np.arange(0, loads.size, count), loads.reshape(-1)
+    for weight in queue.T[count:]:
+        lightest = loads.argmin(axis=1) + starts
+        filled[lightest] = now = filled[lightest] + 1
+        flat[lightest] += weight + closed[now]
+    return np.asarray(loads.max(axis=1) - closed[size])
+
+
 def trim(weight: Array, bins: Array, copies: Array) -> Array:
     """Empties the places of repeats within a bin, and of copies beyond `copies` [R, N], in the lightest bins first."""
     rows, count, size = bins.shape
-    order = np.einsum("rbs->rb", lookup(weight, bins)).argsort(axis=1)[:, ::-1]
+    order = bin_loads(weight, bins).argsort(axis=1)[:, ::-1]
     place = (order[:, :, None] * size + np.arange(size)).reshape(rows, -1)
     flat = bins.reshape(rows, -1)
     # Sorted by item, an item's copies lie together, heaviest bin first. Narrow integers get a radix sort.
@@ -77,9 +96,10 @@ def fill(weight: Array, bins: Array, copies: Array) -> Array:
     order = np.argsort(-weight, axis=1)
     queue = np.repeat(order.ravel(), lookup(missing, order).ravel())
     starts = lengths.cumsum() - lengths
-    holds = _holdings(bins, items)
+    holds = np.zeros((len(bins), items + 1, bins.shape[1]), bool)  # the last item stands for an empty place
+    holds[np.arange(len(bins))[:, None, None], bins, np.arange(bins.shape[1])[:, None]] = True
     room = np.einsum("rbs->rb", bins < 0, dtype=np.int64)
-    load = np.where(room > 0, np.einsum("rbs->rb", lookup(weight, bins)), np.inf)
+    load = np.where(room > 0, bin_loads(weight, bins), np.inf)
     for turn in range(lengths.max()):
         rows = np.flatnonzero(lengths > turn)
         item = queue[starts[rows] + turn]
@@ -107,47 +127,3 @@ def _displace(weight: Array, bins: Array, holds: Array, item: int, roomy: int) -
     bins[where] = item
     holds[displaced, where[0]], holds[item, where[0]] = False, True
     return displaced
-
-
-def level(weight: Array, bins: Array, target: Array) -> Array:
-    """Swaps items out of each row's heaviest bin until that weighs at most `target` [R] or no swap helps."""
-    bins = bins.copy()
-    _, count, size = bins.shape
-    holds = _holdings(bins, weight.shape[1])
-    scale = np.maximum(peak(weight, bins), np.finfo(float).tiny)
-    placed = (lookup(weight, bins) / scale[:, None, None]).astype(np.float32)
-    load, target = np.einsum("rbs->rb", placed, dtype=np.float64), target / scale
-    rows = np.arange(len(bins))
-    while len(rows := rows[load[rows].max(axis=1) > target[rows] + 1e-6]):
-        each, loads = np.arange(len(rows)), load[rows]
-        heavy = loads.argmax(axis=1)
-        half = ((loads[each, heavy][:, None] - loads) / 2).astype(np.float32).repeat(size, axis=1)
-        # A swap that shifts d lowers the sum of squared loads in proportion to half^2 - (d - half)^2.
-        gain = placed[rows, heavy][:, :, None] - (placed[rows].reshape(len(rows), -1) + half)[:, None]
-        np.square(gain, out=gain)
-        best = np.square(half)
-        best[holds[rows[:, None], bins[rows].reshape(len(rows), -1), heavy[:, None]]] = -1
-        np.subtract(best[:, None], gain, out=gain)
-        gain.reshape(-1, size)[np.flatnonzero(holds[rows[:, None], bins[rows, heavy]])] = -1
-        gain = gain.reshape(len(rows), -1)
-        choice = gain.argmax(axis=1)
-        helps = gain[each, choice] > 1e-6 * half[each, choice % (count * size)]
-        rows, heavy = rows[helps], heavy[helps]
-        ours, light, theirs = np.unravel_index(choice[helps], (size, count, size))
-        out, back = (rows, heavy, ours), (rows, light, theirs)
-        shift = placed[out] - placed[back]
-        load[rows, heavy] -= shift
-        load[rows, light] += shift
-        holds[rows, bins[out], heavy] = holds[rows, bins[back], light] = False
-        holds[rows, bins[out], light] = holds[rows, bins[back], heavy] = True
-        bins[out], bins[back] = bins[back], bins[out]
-        placed[out], placed[back] = placed[back], placed[out]
-    return bins
-
-
-def _holdings(bins: Array, items: int) -> Array:
-    """Whether each item is in each bin. -> [R, N + 1, B], the last item standing for an empty place"""
-    rows, count, _ = bins.shape
-    holds = np.zeros((rows, items + 1, count), bool)
-    holds[np.arange(rows)[:, None, None], bins, np.arange(count)[:, None]] = True
-    return holds

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from moescope.errors import MoescopeError
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
-from moescope_rebalance.placement.packing import fill, level, lookup, peak, replicate, tally, trim
-from moescope_rebalance.placement.topology import MAX_CELLS, Topology
+from moescope_rebalance.placement.groups import fresh_homes, members, node_loads, revised_homes
+from moescope_rebalance.placement.packing import bin_loads, fill, lookup, replicate, tally, trim
+from moescope_rebalance.placement.swaps import level
+from moescope_rebalance.placement.topology import Topology
 from moescope_rebalance.placement.verdict import Plan
 
+MAX_WORK = 1 << 29  # layers x slots x slots, which the time to plan grows with
+EVEN = 1e-4  # a device this close to the mean needs no more swaps
 TOLERANCE = 0.003  # how far above a fresh greedy packing's peak a revised placement may stay
-HEAVY_REPLICA = 0.5  # of a device's load: below this, a replica does not justify taking another's slot
+HEAVY_REPLICA = 0.6  # of a device's load: below this, a replica does not justify taking another's slot
 
 
 def plan(
@@ -40,11 +46,17 @@ def plan(
         if slots is None and current.slots.shape[1] >= experts:
             slots = current.slots.shape[1]
     topology = Topology.of(experts, devices, slots, nodes, groups)
-    if loads.size * devices > MAX_CELLS:
-        raise MoescopeError(f"layers x experts x devices must be at most {MAX_CELLS:,}: plan fewer layers at once")
-    table = _fresh(loads, topology) if current is None else _revised(loads, topology, current)
-    new = Placement(table.reshape(layers, -1), devices)
-    return Plan.of(loads, current or topology.default(layers, experts), new)
+    if layers * topology.slots**2 > MAX_WORK:
+        most = math.isqrt(MAX_WORK // layers)
+        raise MoescopeError(f"a plan for {layers} layers can have up to {most} slots, not {topology.slots}")
+    if current is None:
+        return Plan.of(loads, topology.default(layers, experts), _fresh(loads, topology))
+    new = _revised(loads, topology, current)
+    if current.slots.shape == new.slots.shape:
+        no_worse = current.device_load(loads).max(axis=1) <= new.device_load(loads).max(axis=1) * (1 + EVEN)
+        keep = no_worse & topology.allows(current, experts)
+        new = Placement(np.where(keep[:, None], current.slots, new.slots), devices)
+    return Plan.of(loads, current, new)
 
 
 def _check(current: Placement, layers: int, experts: int, devices: int) -> None:
@@ -56,58 +68,31 @@ def _check(current: Placement, layers: int, experts: int, devices: int) -> None:
         raise MoescopeError(f"the current placement must hold experts 0 to {experts - 1} in each layer, and no others")
 
 
-def _fresh(loads: Array, topology: Topology) -> Array:
-    layers, nodes = len(loads), topology.domains
-    members = np.tile(np.arange(loads.shape[1]), (layers, 1, 1))
-    if nodes > 1:
-        weight = loads.reshape(layers, topology.groups, -1).sum(axis=2)
-        _, homes = _greedy(weight, nodes, topology.groups // nodes)
-        members = _members(level(weight, homes, np.zeros(layers)), loads.shape[1])
-    load = lookup(loads, members).reshape(layers * nodes, -1)
-    weight, bins = _greedy(load, topology.devices // nodes, topology.slots // topology.devices)
-    bins = level(weight, bins, load.sum(axis=1) / bins.shape[1] * 1.0001)
-    return lookup(members.reshape(layers * nodes, -1), bins)
+def _fresh(loads: Array, topology: Topology) -> Placement:
+    homes, (count, size) = fresh_homes(loads, topology), topology.node_shape
+    load = node_loads(loads, homes)
+    replicas = replicate(load, count * size, count)
+    weight = load / replicas
+    bins = fill(weight, np.full((len(load), count, size), -1), replicas)
+    bins = level(weight, bins, load.sum(axis=1) / count * (1 + EVEN))
+    return Placement(lookup(members(homes, loads.shape[1]), bins).reshape(len(loads), -1), topology.devices)
 
 
-def _revised(loads: Array, topology: Topology, current: Placement) -> Array:
-    (layers, experts), nodes = loads.shape, topology.domains
-    count, size = topology.devices // nodes, topology.slots // topology.devices
-    old = current.slots.reshape(layers * nodes, count, -1).astype(np.int64)
+def _revised(loads: Array, topology: Topology, current: Placement) -> Placement:
+    (layers, experts), (count, size) = loads.shape, topology.node_shape
+    old = current.slots.reshape(layers, topology.devices, -1).astype(np.int64)
     old = np.pad(old, ((0, 0), (0, 0), (0, max(size - old.shape[2], 0))), constant_values=-1)[:, :, :size]
-    members = np.tile(np.arange(experts), (layers, 1, 1))
-    if nodes > 1:
-        weight = loads.reshape(layers, topology.groups, -1).sum(axis=2)
-        held = tally(old, experts).reshape(layers, nodes, topology.groups, -1).astype(bool).sum(axis=3)
-        target = peak(*_greedy(weight, nodes, topology.groups // nodes)) * (1 + TOLERANCE)
-        members = _members(level(weight, _homes(held), target), experts)
-    load = lookup(loads, members).reshape(layers * nodes, -1)
-    members = members.reshape(layers * nodes, -1)
-    local = np.full((layers * nodes, experts), -1)
-    np.put_along_axis(local, members, np.arange(members.shape[1]), axis=1)
-    old = lookup(local, old, -1)
-    target = (peak(*_greedy(load, count, size)) * (1 + TOLERANCE)).reshape(layers, nodes).max(axis=1).repeat(nodes)
-    copies = replicate(load, count * size, count, tally(old, load.shape[1]), HEAVY_REPLICA * target)
-    weight = load / copies
-    return lookup(members, level(weight, fill(weight, trim(weight, old, copies), copies), target))
-
-
-def _greedy(load: Array, count: int, size: int) -> tuple[Array, Array]:
-    copies = replicate(load, count * size, count)
-    return load / copies, fill(load / copies, np.full((len(load), count, size), -1), copies)
-
-
-def _members(homes: Array, experts: int) -> Array:
-    size = experts // homes[0].size
-    return np.asarray(homes[..., None] * size + np.arange(size)).reshape(*homes.shape[:2], -1)
-
-
-def _homes(held: Array) -> Array:
-    layers, nodes, groups = held.shape
-    rows, held = np.arange(layers), held.copy()
-    homes = np.full((layers, nodes, groups // nodes), -1)
-    for _ in range(groups):
-        node, group = np.divmod(held.reshape(layers, -1).argmax(axis=1), groups)
-        homes[rows, node, homes[rows, node].argmin(axis=1)] = group
-        held[rows, :, group] = -1
-        held[homes[:, :, -1] >= 0] = -1
-    return homes
+    homes, enough = revised_homes(loads, topology, old)
+    load, own = node_loads(loads, homes), members(homes, experts)
+    target = enough.repeat(topology.domains) * (1 + TOLERANCE)
+    # From here on a row is one node of one layer. It numbers its own experts, and any other's slot is empty.
+    numbers = np.full((len(own), experts), -1)
+    np.put_along_axis(numbers, own, np.arange(own.shape[1]), axis=1)
+    old = lookup(numbers, old.reshape(len(own), count, size), -1)
+    have = tally(old, own.shape[1])
+    settled = have.all(axis=1) & (bin_loads(load / np.maximum(have, 1), old).max(axis=1) <= target)
+    replicas = replicate(load, count * size, count, have, np.where(settled, np.inf, HEAVY_REPLICA * target))
+    weight = load / replicas
+    kept = trim(weight, old, replicas)
+    bins = level(weight, fill(weight, kept, replicas), target, kept < 0)
+    return Placement(lookup(own, bins).reshape(layers, -1), topology.devices)

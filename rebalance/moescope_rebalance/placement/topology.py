@@ -8,9 +8,9 @@ import numpy as np
 
 from moescope.errors import MoescopeError
 from moescope.routing.placement import Placement
+from moescope.routing.steps import Array
 
 MAX_SLOTS = 8192
-MAX_CELLS = 1 << 28  # layers x experts x devices, a byte each
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,20 @@ class Topology:
     def domains(self) -> int:
         """The nodes, if each can keep whole groups to itself. Otherwise 1, as in the engines: any expert anywhere."""
         return 1 if self.groups % self.nodes else self.nodes
+
+    @property
+    def node_shape(self) -> tuple[int, int]:
+        """The devices in each of those domains, and the slots on each device."""
+        return self.devices // self.domains, self.slots // self.devices
+
+    def allows(self, placement: Placement, experts: int) -> Array:
+        """Whether each layer fills every slot, has no expert twice on a device and splits no group. -> [L]"""
+        layers = len(placement.slots)
+        held = np.sort(placement.slots.reshape(layers, self.devices, -1))
+        full = (np.diff(held, prepend=-1) > 0).all(axis=(1, 2))
+        groups = np.sort(placement.slots.reshape(layers, self.domains, -1) // (experts // self.groups))
+        per_node = np.count_nonzero(np.diff(groups, prepend=-1), axis=2)
+        return np.asarray(full & (per_node == self.groups // self.domains).all(axis=1))
 
     def default(self, layers: int, experts: int) -> Placement:
         """What vLLM and SGLang start with: the experts in order, and then again from the first."""
