@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -70,18 +70,24 @@ class Trace:
         step, layers = min(step_tokens, self.tokens), len(self.model.layers)
         batch = step * max(_BATCH_CELLS // (layers * max(self.model.experts, step)), 1)
         counter = _Counter(self.model, step)
-        with blaming(self.ids.path), ExitStack() as stack:
-            readers = [part and stack.enter_context(part.rows()) for part in (self.ids, self.entropy, self.first)]
-
-            def routes(count: int) -> Routes:
-                ids, entropy, first = (read(count) if read else None for read in readers)
-                assert ids is not None
-                if self.columns is None:
-                    return Routes(ids, entropy, first)
-                return Routes(ids[:, self.columns], None if entropy is None else entropy[:, self.columns], first)
-
+        with self.routes() as routes:
             for start in range(0, self.tokens, batch):
                 yield counter.steps(routes, min(batch, self.tokens - start))
+
+    @contextmanager
+    def routes(self) -> Iterator[Callable[[int], Routes]]:
+        """A function that gives the next so many tokens."""
+
+        def following(count: int) -> Routes:
+            ids, entropy, first = (read(count) if read else None for read in readers)
+            assert ids is not None
+            if self.columns is None:
+                return Routes(ids, entropy, first)
+            return Routes(ids[:, self.columns], None if entropy is None else entropy[:, self.columns], first)
+
+        with blaming(self.ids.path), ExitStack() as stack:
+            readers = [part and stack.enter_context(part.rows()) for part in (self.ids, self.entropy, self.first)]
+            yield following
 
 
 class _Counter:
