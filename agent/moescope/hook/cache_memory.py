@@ -1,0 +1,82 @@
+"""The memory behind the expert cache: where experts wait, where they are resident, and how much is free."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from moescope.errors import MoescopeError
+
+_CGROUP = Path("/sys/fs/cgroup")
+_MAPPING = re.compile(rb"(?ms)^([0-9a-f]+)-([0-9a-f]+) \S+ \S+ \S+ (\d+) .*?^Anonymous: +(\d+).*?^Swap: +(\d+)")
+_libc = ctypes.CDLL(None)
+
+
+def file_mappings() -> list[range]:
+    """The addresses at which this process has files mapped, and has changed nothing that the files lack."""
+    return [
+        range(int(start, 16), int(end, 16))
+        for start, end, inode, changed, swapped in _MAPPING.findall(Path("/proc/self/smaps").read_bytes())
+        if int(inode) and changed == swapped == b"0"
+    ]
+
+
+def parked(weight: torch.Tensor, device: torch.device, mappings: list[range]) -> torch.Tensor:
+    """The same values, out of the memory that `device` computes in: on the host for a GPU, else in a mapped file.
+
+    That file is the checkpoint, if `weight` lies in one of `mappings`. Loading may have converted or fused it instead.
+    """
+    if device.type != "cpu":
+        return weight.cpu()
+    if any(weight.data_ptr() in span and weight.data_ptr() + weight.nbytes - 1 in span for span in mappings):
+        return weight
+    try:
+        # Writing before mapping makes a full disk an error here, and not a SIGBUS later.
+        with tempfile.TemporaryFile() as file:
+            file.write(weight.view(torch.uint8).numpy().data)
+            file.flush()
+            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=weight.dtype).view(weight.shape)
+    except OSError as error:
+        raise MoescopeError(f"cannot park the experts on disk ({error}): set TMPDIR to a folder with room") from None
+
+
+def release(mapped: torch.Tensor) -> None:
+    """Gives the pages of a tensor in a mapped file back to the kernel, which reads them again when they are needed."""
+    start = -(-mapped.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (mapped.data_ptr() + mapped.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
+def allocate(count: int, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Room for `count` experts of `like` [E, ...], which goes back to the system as soon as it is dropped."""
+    shape = (count, *like.shape[1:])
+    with torch.inference_mode(False):  # An inference tensor could not be refilled outside that mode.
+        if device.type != "cpu":
+            return torch.empty(shape, dtype=like.dtype, device=device)
+        pages = mmap.mmap(-1, like.nbytes // len(like) * count, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(pages, dtype=like.dtype).view(shape)
+
+
+def free_bytes(device: torch.device, cgroup: Path = _CGROUP) -> int:
+    """What `device` can still allocate. On the host that is the lesser of the machine's and the container's room."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + idle)
+    free = _figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+    with suppress(OSError, ValueError):  # No cgroup v2, or no limit.
+        limit, used = (int((cgroup / name).read_text()) for name in ("memory.max", "memory.current"))
+        pages = _figures(cgroup / "memory.stat")
+        # The parked experts are charged to the container as page cache, which the kernel takes back when it must.
+        free = min(free, limit - used + pages["active_file"] + pages["inactive_file"])
+    return max(free, 0)
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
