@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+ENGINE = ("model", "engine")
+LAYER = (*ENGINE, "layer")
+
 
 class Histogram(NamedTuple):
     bounds: Sequence[float]
@@ -37,4 +40,4 @@ class Collector(Protocol):
     name: str
 
     def collect(self) -> Iterable[Sample]:
-        """Current values, at once. Having none is fine; raising reports failure, and keeps what was yielded."""
+        """Current values, at once; the monitor's lock is held. Raising reports failure, and keeps what was yielded."""

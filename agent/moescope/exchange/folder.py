@@ -59,7 +59,7 @@ class Folder:
             raise PermissionError(f"{self.agent} belongs to another user; run the agent as that user, or remove it")
 
     def has_ended(self, instance: str) -> bool:
-        """True only if the rank is certainly gone: the kernel frees its lock however it dies, and not while it hangs."""
+        """True only if the rank is gone for good: the kernel frees its lock however it dies, but not if it hangs."""
         try:
             with open(os.open(self.lock(instance), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -21,7 +21,7 @@ from moescope.routing.tally import Tally
 
 STEPS_BYTES = 8 << 20  # of recent steps, per live rank
 ENDED_BYTES = 64 << 20  # of all ranks that have ended, together
-_BATCHES = 128
+MAX_BATCHES = 128
 _USAGE_SECONDS = 5.0
 
 
@@ -89,7 +89,7 @@ class RankWriter:
         write_frame(self._folder.state(self.instance), *state.frame())
 
     def _trim(self, limit: int) -> None:
-        while len(self._sizes) > _BATCHES or sum(self._sizes) > limit:
+        while len(self._sizes) > MAX_BATCHES or sum(self._sizes) > limit:
             self._folder.steps(self.instance, self._next_batch - len(self._sizes)).unlink(missing_ok=True)
             self._sizes.popleft()
 

@@ -45,10 +45,7 @@ class Counter:
 
     def _alike(self, ids: Sequence[torch.Tensor | None], first: torch.Tensor) -> bool:
         shape, device = first.shape, self._counts.device
-        for layer in ids:
-            if layer is None or layer.shape != shape or layer.device != device:
-                return False
-        return True
+        return all(layer is not None and layer.shape == shape and layer.device == device for layer in ids)
 
     def _add_alike(self, counts: torch.Tensor, ids: Layers, first: torch.Tensor, valid: torch.Tensor | None) -> None:
         routes, layers = first.numel(), len(ids)

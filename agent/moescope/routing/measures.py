@@ -88,6 +88,11 @@ class Measures:
     cache_miss: Array
     coverage: Array
 
+    @property
+    def overflow(self) -> Array:
+        """The real drops where the engine drops, else the modelled overflow."""
+        return np.asarray(np.fmax(self.overflow_dropped, self.overflow_modelled))
+
     @classmethod
     def of(cls, tally: Tally, top_k: int) -> Measures:
         counts = tally.counts

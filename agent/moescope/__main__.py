@@ -1,0 +1,3 @@
+from moescope.cli.main import main
+
+main()

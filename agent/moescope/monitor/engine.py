@@ -1,0 +1,175 @@
+"""One engine as the agent sees it: its ranks merged, and its recent steps measured."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from moescope.exchange.rank import Batch, RankState
+from moescope.monitor.health import Health
+from moescope.monitor.ledger import Key, Ledger, key_of
+from moescope.monitor.window import History, Window
+from moescope.routing.cache import MissCurve
+from moescope.routing.measures import Measures
+from moescope.routing.model import Model
+from moescope.routing.placement import Placement
+from moescope.routing.steps import Array, Steps
+from moescope.routing.tally import Tally
+from moescope.settings import Settings
+
+_REPLAY_BLOCK_TOKENS = 256
+_REPLAY_BLOCKS = 64  # of one batch, at most
+
+
+class Engine:
+    """Read and change it under the monitor's lock. A new checkpoint gets a new Engine, and keeps the totals."""
+
+    def __init__(self, key: Key, model: Model, ledger: Ledger, settings: Callable[[], Settings], now: float) -> None:
+        self.key = key
+        self.model = model
+        self.labels = key[:2]  # model, engine
+        self.health = Health(model, settings, settings().state_folder)
+        self.misses = MissCurve(len(model.layers), model.experts)
+        self.history = History()
+        self.steered = False
+        self.now = self._since = now
+        self._ledger = ledger
+        self._settings = settings
+        self._window = Window(len(model.layers), model.experts)
+        self._measured: tuple[Tally, Measures] | None = None
+        self._numbers: set[int] = set()  # of the ranks seen in this folder since none was running
+        self._empty = self._window.tally
+
+    @property
+    def ranks(self) -> list[RankState]:
+        """The ranks that have not ended, by number."""
+        own = (state for state in self._ledger.running.values() if key_of(state.identity) == self.key)
+        return sorted(own, key=lambda state: (state.identity.rank, state.started))
+
+    @property
+    def latest(self) -> RankState:
+        """The state that was published last, by a running rank or an ended one."""
+        return max(self._states(), key=lambda state: state.beat)
+
+    @property
+    def age(self) -> float:
+        """Seconds since the last heartbeat of the most silent running rank, or else of the last one to end."""
+        return max(0.0, self.now - min((state.beat for state in self.ranks), default=self.latest.beat))
+
+    @property
+    def stale(self) -> bool:
+        """No rank is heard from, so the window no longer describes the present. A finished replay stays on show."""
+        latest = self.latest
+        return latest.identity.kind != "replay" and not self.is_fresh(latest)
+
+    @property
+    def up(self) -> bool:
+        """Every rank of this folder is running, heard from and recording. An idle engine is up."""
+        well = {state.identity.rank for state in self.ranks if self.is_fresh(state) and "error" not in state.reports}
+        return bool(well) and well >= self._numbers
+
+    @property
+    def partial(self) -> bool:
+        """Some ranks publish to other agents."""
+        return 0 < len(self._numbers) < self.latest.identity.ranks
+
+    @property
+    def placement(self) -> Placement | None:
+        """The engine's own for all of the model's layers, else the what-if topology, if one is set."""
+        placed = {state.identity.model.layers: state.placement for state in self.ranks if state.placement}
+        rows = {layer: row for layers, part in placed.items() for layer, row in zip(layers, part.slots, strict=True)}
+        if not placed:
+            return self._what_if(len(self.model.layers))
+        if tuple(sorted(rows)) != self.model.layers or len({row.shape for row in rows.values()}) > 1:
+            return None
+        return Placement(np.array([rows[layer] for layer in self.model.layers]), next(iter(placed.values())).devices)
+
+    @property
+    def window(self) -> Tally:
+        return self._empty if self.stale else self._window.tally
+
+    @property
+    def measures(self) -> Measures:
+        window = self.window
+        if self._measured is None or self._measured[0] is not window:
+            self._measured = window, Measures.of(window, self.model.top_k)
+        return self._measured[1]
+
+    @property
+    def tokens_per_second(self) -> Array:
+        """[phases], over the window."""
+        seconds = min(self._settings().window_seconds, max(self.now - self._since, 1.0))
+        return np.asarray(self.window.phase_tokens.max(axis=0) / (np.nan if self.stale else seconds))
+
+    def totals(self) -> Tally:
+        """Since the folder was made, over every rank that ever published to it."""
+        layers = self.model.layers
+        own = (state for state in self._states() if self._fits(state))
+        return sum((state.totals.widened(state.identity.model.layers, layers) for state in own), self._empty)
+
+    def advance(self, now: float, batches: list[tuple[RankState, Batch]]) -> None:
+        """Takes in the batches that ranks have published since the last call."""
+        self.now = now
+        settings = self._settings()
+        self._numbers |= {state.identity.rank for state in self.ranks}
+        live, judged = [], []
+        for state, batch in sorted(batches, key=lambda pair: pair[1].beat):
+            if not self._fits(state):
+                continue
+            if state.identity.kind == "replay":
+                # A replay outruns the clock, and its faults may be over within one batch.
+                size = max(_REPLAY_BLOCK_TOKENS, int(batch.steps.tokens.max(axis=1).sum()) // _REPLAY_BLOCKS)
+                judged += [self._tally(state, block, None) for block in batch.steps.blocks(size)]
+            elif now - batch.beat <= settings.window_seconds:
+                self._since = min(self._since, batch.beat)
+                live.append(self._tally(state, batch.steps, batch.device_routes))
+        if live:
+            judged.append(reduce(add, live))
+        for block in judged:
+            self.health.feed(block, self.steered)
+        self.health.tick(now)
+        self._predict_misses(batches)
+        new = reduce(add, judged) if judged else None
+        self._window.advance(now, settings.window_seconds, new)
+        if new is not None:
+            self.history.add(new.counts)
+        if self.history.is_due(now):
+            self.history.mark(now, self.measures)
+
+    def restarted(self) -> None:
+        """The next ranks may be fewer or more than the last."""
+        self._numbers.clear()
+
+    def _predict_misses(self, batches: list[tuple[RankState, Batch]]) -> None:
+        # A cache serves one rank's steps in their order, so one rank stands for all.
+        whole = [(state, batch) for state, batch in batches if state.identity.model.layers == self.model.layers]
+        first = min((state.identity.rank for state, _ in whole), default=None)
+        for state, batch in whole:
+            if state.identity.rank == first:
+                self.misses.feed(batch.steps)
+
+    def _tally(self, state: RankState, steps: Steps, device_routes: Array | None) -> Tally:
+        layers = state.identity.model.layers
+        tally = Tally.of(steps, self._settings().capacity_factor)
+        if device_routes is not None:
+            tally = tally.on_devices(device_routes, state.identity.home)
+        elif placement := self._what_if(len(layers)):
+            tally = tally.on_devices(placement.device_load(tally.counts))
+        return tally.widened(layers, self.model.layers)
+
+    def _what_if(self, layers: int) -> Placement | None:
+        devices = self._settings().what_if_devices
+        return Placement.in_order(layers, self.model.experts, min(devices, self.model.experts)) if devices else None
+
+    def _states(self) -> list[RankState]:
+        return [state for state in self._ledger.states() if key_of(state.identity) == self.key]
+
+    def _fits(self, state: RankState) -> bool:
+        layers = state.identity.model.layers
+        return layers == self.model.layers or set(layers) <= set(self.model.layers)
+
+    def is_fresh(self, state: RankState) -> bool:
+        return abs(self.now - state.beat) <= self._settings().stale_seconds

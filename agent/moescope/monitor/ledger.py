@@ -1,0 +1,72 @@
+"""Totals that never go back and never count twice, whichever side restarts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from moescope.exchange.frames import BadFrame, read_frame, write_frame
+from moescope.exchange.rank import Identity, RankState
+
+Key = tuple[str, str, int]
+
+
+def key_of(identity: Identity) -> Key:
+    """Ranks with one key are one engine."""
+    return identity.model.name, identity.engine, identity.model.experts
+
+
+class Ledger:
+    """The last state of each running rank, and the sums of those that have ended.
+
+    It is a second copy: if it is lost, it is rebuilt from the ranks' own files, and the other way round.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.running: dict[str, RankState] = {}
+        self.retired: set[str] = set()  # instances whose totals are in the sums, while their files remain
+        self._sums: dict[tuple[Key, tuple[int, ...]], RankState] = {}
+        self._path = path
+        with suppress(OSError, BadFrame, KeyError, TypeError):
+            self._load()
+
+    def states(self) -> Iterator[RankState]:
+        """Everything that adds up to the totals."""
+        yield from self._sums.values()
+        yield from self.running.values()
+
+    def update(self, state: RankState) -> None:
+        known = self.running.get(state.instance)
+        if known is None or state.beat >= known.beat:
+            self.running[state.instance] = state
+
+    def retire(self, instance: str) -> None:
+        self.retired.add(instance)
+        if state := self.running.pop(instance, None):
+            part = (key_of(state.identity), state.identity.model.layers)
+            earlier = self._sums.get(part)
+            self._sums[part] = replace(state, totals=earlier.totals + state.totals) if earlier else state
+
+    def forget(self, key: Key) -> None:
+        self._sums = {part: state for part, state in self._sums.items() if part[0] != key}
+
+    def save(self) -> None:
+        """Call it before showing totals, so that a restarted agent never shows less."""
+        frames = [state.frame() for state in self.states()]
+        arrays = {f"{at}.{name}": values for at, frame in enumerate(frames) for name, values in frame[1].items()}
+        header = {"states": [frame[0] for frame in frames], "sums": len(self._sums), "retired": sorted(self.retired)}
+        with suppress(OSError):
+            write_frame(self._path, header, arrays)
+
+    def _load(self) -> None:
+        header, arrays = read_frame(self._path)
+        states = [
+            RankState.of(state, {name.partition(".")[2]: a for name, a in arrays.items() if name.startswith(f"{at}.")})
+            for at, state in enumerate(header["states"])
+        ]
+        sums, running, retired = states[: header["sums"]], states[header["sums"] :], set(header["retired"])
+        self._sums = {(key_of(state.identity), state.identity.model.layers): state for state in sums}
+        self.running = {state.instance: state for state in running}
+        self.retired = retired

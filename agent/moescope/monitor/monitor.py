@@ -1,0 +1,127 @@
+"""Follows the exchange folder, and keeps one Engine for each engine that publishes there."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from moescope.errors import MoescopeError
+from moescope.exchange.folder import Folder
+from moescope.exchange.rank import Batch, RankState
+from moescope.exchange.reader import Poll, Reader
+from moescope.monitor.engine import Engine
+from moescope.monitor.ledger import Key, Ledger, key_of
+from moescope.routing.model import joined
+from moescope.settings import Settings
+
+MAX_ENGINES = 16
+_VANISHED_SECONDS = 3600  # A rank whose files stay away this long is taken for ended.
+
+
+class Monitor:
+    """Hold `lock` to read or change it or its engines."""
+
+    def __init__(self, folder: Folder, settings: Callable[[], Settings]) -> None:
+        self.folder = folder
+        self.settings = settings
+        self.lock = threading.RLock()
+        self.problems: list[str] = []  # with the folder, in the last tick
+        self.ledger = Ledger(folder.agent / "ledger")
+        self._reader = Reader(folder)
+        self._engines: dict[Key, Engine] = {}
+
+    @property
+    def engines(self) -> list[Engine]:
+        """Running ones first, then the latest."""
+        return sorted(self._engines.values(), key=lambda engine: (not engine.ranks, -engine.latest.started))
+
+    def find(self, model: str | None = None, engine: str | None = None) -> Engine:
+        """The engine with these labels. They may be left out where only one is running."""
+        found = [e for e in self.engines if model in (None, e.labels[0]) and engine in (None, e.labels[1])]
+        if not found:
+            raise MoescopeError(f"no {'such ' if model or engine else ''}engine has published to {self.folder.root}")
+        if len(found) > 1 and found[1].ranks:
+            raise MoescopeError(f"several engines are running; name one of {[e.labels for e in found]}")
+        return found[0]
+
+    def gpus(self) -> frozenset[str]:
+        """The UUIDs of the engines' GPUs. Those of an engine that has died stay, since a GPU may be the cause."""
+        with self.lock:
+            states = self.ledger.running.values() or self.ledger.states()
+            return frozenset(uuid for state in states for uuid in state.identity.gpus)
+
+    def tick(self, now: float) -> None:
+        try:
+            poll = self._reader.poll(self.ledger.retired)
+            self.ledger.retired &= poll.present
+        except OSError as error:
+            poll = Poll([], set(), set(), [f"cannot read {self.folder.ranks}: {error.strerror}"])
+        self.problems = poll.problems
+        for state in self.ledger.states():  # After a restart of the agent.
+            if key_of(state.identity) not in self._engines:
+                self._admit(state, poll, now)
+        batches: dict[Key, list[tuple[RankState, Batch]]] = defaultdict(list)
+        for update in poll.updates:
+            state, key = update.state, key_of(update.state.identity)
+            if state.instance not in self.ledger.running:
+                if key not in self._engines and not self._make_room():
+                    self.problems.append(f"more than {MAX_ENGINES} engines are running; {key[0]!r} is left out")
+                    continue
+                self.ledger.update(state)
+                if self._admit(state, poll, now):
+                    batches[key].clear()
+            self.ledger.update(state)
+            batches[key] += [(state, batch) for batch in update.batches]
+        for key, engine in self._engines.items():
+            engine.advance(now, batches[key])
+        vanished = {
+            instance
+            for instance, state in self.ledger.running.items()
+            if instance not in poll.present and now - state.beat > _VANISHED_SECONDS
+        }
+        for instance in vanished | poll.ended:
+            self.ledger.retire(instance)
+        self._tell_apart()
+
+    def close(self) -> None:
+        self.ledger.save()
+        for engine in self._engines.values():
+            engine.health.close()
+
+    def _admit(self, state: RankState, poll: Poll, now: float) -> bool:
+        """Gives a new rank its engine. True if that replaced one of another checkpoint."""
+        key = key_of(state.identity)
+        others = [
+            other
+            for other in self.ledger.running.values()
+            if key_of(other.identity) == key and other is not state and self._belong_together(other, state, poll)
+        ]
+        model = joined(rank.identity.model for rank in (*others, state))
+        engine = self._engines.get(key)
+        if engine is not None and not others:
+            engine.restarted()
+        if engine is not None and engine.model == model:
+            return False
+        if engine is not None:
+            engine.health.close()
+        self._engines[key] = Engine(key, model, self.ledger, self.settings, now)
+        return engine is not None and not others
+
+    @staticmethod
+    def _belong_together(earlier: RankState, later: RankState, poll: Poll) -> bool:
+        """Whether the earlier rank was still running when the later one started."""
+        running = earlier.instance in poll.present and earlier.instance not in poll.ended
+        return running or earlier.beat >= later.started
+
+    def _make_room(self) -> bool:
+        if len(self._engines) >= MAX_ENGINES and not (oldest := self.engines[-1]).ranks:
+            self._engines.pop(oldest.key).health.close()
+            self.ledger.forget(oldest.key)
+        return len(self._engines) < MAX_ENGINES
+
+    def _tell_apart(self) -> None:
+        """Two models of one name and different sizes must not share series."""
+        names = Counter(key[:2] for key in self._engines)
+        for (model, label, experts), engine in self._engines.items():
+            engine.labels = (model, label if names[model, label] == 1 else f"{label}-{experts}e")

@@ -1,0 +1,117 @@
+"""The agent: its parts, and the loop that drives them."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+
+from moescope.collectors.agent import AgentCollector
+from moescope.collectors.cache import CacheCollector
+from moescope.collectors.conditions import ConditionsCollector
+from moescope.collectors.control import ControlCollector
+from moescope.collectors.engine import EngineCollector
+from moescope.collectors.gpu import GpuCollector
+from moescope.collectors.process import ProcessCollector
+from moescope.collectors.routing import RoutingCollector
+from moescope.collectors.scrape import Scrape
+from moescope.errors import MoescopeError
+from moescope.exchange.presence import FolderTaken, Presence
+from moescope.monitor.control import ControlLoop
+from moescope.monitor.monitor import Monitor
+from moescope.settings import LiveSettings
+
+TICK_SECONDS = 0.5
+_UPKEEP_SECONDS = 2.0
+
+log = logging.getLogger("moescope")
+
+
+class Agent:
+    def __init__(self, settings: LiveSettings, url: str) -> None:
+        """Raises MoescopeError if another agent has the folder. Other trouble with it shows in `problems`."""
+        self.settings = settings
+        self.url = url
+        self.local_token = secrets.token_urlsafe(24)
+        self._faults: dict[str, str] = {}
+        self._presence = Presence(settings().folder)
+        try:
+            self._presence.maintain(url, self.local_token)
+        except FolderTaken:
+            raise
+        except OSError as error:
+            self._note("folder", error)
+        self.monitor = Monitor(settings().folder, settings)
+        self.control = ControlLoop(self.monitor)
+        self.gpus = GpuCollector(self.monitor.gpus)
+        self.scrape = Scrape(
+            [
+                RoutingCollector(self.monitor),
+                EngineCollector(self.monitor),
+                ConditionsCollector(self.monitor),
+                CacheCollector(self.monitor),
+                ControlCollector(self.control),
+                self.gpus,
+                ProcessCollector(self.monitor),
+                AgentCollector(settings, lambda: list(self._faults.values())),
+            ]
+        )
+        self.ticked = time.monotonic()
+        self._upkeep_due = 0.0
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
+
+    @property
+    def tokens(self) -> list[str]:
+        """The one in the exchange folder works beside a configured one, which so never has to be written there."""
+        return [token for token in (self.local_token, self.settings.token) if token]
+
+    @property
+    def problems(self) -> list[str]:
+        """What keeps the agent from doing its whole job."""
+        return [
+            problem for problem in (self.settings.problem, *self._faults.values(), *self.monitor.problems) if problem
+        ]
+
+    def start(self) -> None:
+        self.tick()  # So that the first scrape has the totals.
+        self.gpus.start()
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._thread.join()
+        self.gpus.stop()
+        with self.monitor.lock:
+            self._guarded("controller", self.control.close)
+            self._guarded("monitor", self.monitor.close)
+        self._presence.close()
+
+    def tick(self) -> None:
+        with self.monitor.lock:
+            now = self.ticked = time.monotonic()
+            if now >= self._upkeep_due:
+                self._upkeep_due = now + _UPKEEP_SECONDS
+                self._guarded("settings", self.settings.refresh)
+                self._guarded("folder", lambda: self._presence.maintain(self.url, self.local_token))
+            self._guarded("monitor", lambda: self.monitor.tick(now))
+            self._guarded("controller", lambda: self.control.tick(now))
+
+    def _run(self) -> None:
+        while not self._stop.wait(max(0.05, self.ticked + TICK_SECONDS - time.monotonic())):
+            self.tick()
+
+    def _guarded(self, part: str, work: Callable[[], None]) -> None:
+        try:
+            work()
+            self._faults.pop(part, None)
+        except Exception as error:
+            self._note(part, error)
+
+    def _note(self, part: str, error: Exception) -> None:
+        fault = f"{part}: {error}"
+        if self._faults.get(part) != fault:
+            log.warning("%s", fault, exc_info=not isinstance(error, OSError | MoescopeError))
+        self._faults[part] = fault

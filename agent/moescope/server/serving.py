@@ -1,0 +1,60 @@
+"""Runs an agent and its HTTP server."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import APIRouter
+
+from moescope.errors import MoescopeError
+from moescope.server.agent import Agent
+from moescope.server.app import create_app
+from moescope.settings import LiveSettings
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+log = logging.getLogger("moescope")
+
+
+@contextmanager
+def serving(settings: LiveSettings, more_routes: Callable[[Agent], APIRouter] | None = None) -> Iterator[Agent]:
+    """An agent that answers at `agent.url` until the block ends."""
+    with _listener(settings().listen) as listener:
+        host, port = listener.getsockname()[:2]
+        host = _LOOPBACK.get(host, host)
+        agent = Agent(settings, f"http://{f'[{host}]' if ':' in host else host}:{port}")
+        app = create_app(agent)
+        if more_routes is not None:
+            app.include_router(more_routes(agent))
+        config = uvicorn.Config(
+            app, log_config=None, log_level="warning", access_log=False, lifespan="off", ws="none",
+            timeout_graceful_shutdown=2, timeout_keep_alive=75,
+        )  # fmt: skip
+        server = uvicorn.Server(config)
+        thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+        agent.start()
+        thread.start()
+        try:
+            yield agent
+        finally:
+            server.should_exit = True
+            thread.join(5)
+            agent.stop()
+
+
+def _listener(listen: str) -> socket.socket:
+    host, _, port = listen.rpartition(":")
+    host = host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, int(port)), family=family, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise MoescopeError(f"cannot listen on {listen}: {reason}; choose another address with --listen") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listener
