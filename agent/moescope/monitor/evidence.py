@@ -92,8 +92,12 @@ class Evidence:
         self._open_clean[layers] = False
 
     def forget(self, layers: Array) -> None:
-        self.distrust(layers)
-        self._window.rows[:, layers] = self._recent.rows[:, layers] = self._open[layers] = 0
+        if layers.any():
+            self.distrust(layers)
+            self._window.rows[:, layers] = self._recent.rows[:, layers] = self._open[layers] = 0
+
+    def forget_recent(self) -> None:
+        self._recent.rows[:] = 0
 
     def _pack(self, block: Tally) -> Array:
         devices = block.device_routes.shape[1]

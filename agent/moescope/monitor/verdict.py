@@ -50,7 +50,10 @@ CONDITIONS: dict[str, tuple[Severity, str]] = {
     "cross_device_share": ("warning", "Run `rebalance plan` with more `--slots`, so that busy experts get replicas."),
     "overflow": ("warning", "If the engine drops routes, raise its limit with `rebalance --capacity-factor X`."),
     "cache_misses": ("warning", "Enlarge the expert cache with `rebalance --cache-size N`."),
-    "drift": ("info", "Nothing, as a rule: the traffic has changed. A placement made for the old traffic may be stale."),
+    "drift": (
+        "info",
+        "Nothing, as a rule: the traffic has changed. A placement made for the old traffic may be stale.",
+    ),
 }
 
 
@@ -80,6 +83,7 @@ class Finding:
     experts: Array | None = None  # [L, E] bool
     usual: Array | float = np.nan  # [L] the value in the reference
     actionable: Array | bool = False  # [L]
+    strength: Array | None = None  # [L] ranks the layers, where a higher value is not simply worse
 
 
 def numbers(noun: str, values: Sequence[int], most: int = 8) -> str:
