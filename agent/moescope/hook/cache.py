@@ -29,6 +29,7 @@ REPORT_SECONDS = 2.0
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")  # biases are small, and stay where they are
 _IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm")
 
+Slot = dict[str, torch.Tensor]  # room for one expert's weights, by name
 Scratch = dict[tuple[str, torch.Size, torch.dtype, torch.device], torch.Tensor]
 
 
@@ -44,9 +45,8 @@ class _LayerCache:
         self.slot_bytes = sum(weight.nbytes for weight in self._weights.values()) // self.experts
         self._popularity = Popularity(self.experts)
         self._stored: dict[str, torch.Tensor] = {}
-        self._scratch: dict[str, torch.Tensor] = {}
-        self._slots: dict[str, torch.Tensor] = {}
-        self._slot_of: dict[int, int] = {}
+        self._scratch: Slot = {}
+        self._resident: dict[int, Slot] = {}
         self._stand_ins: dict[str, CachedWeight] = {}
 
     def park(self, mappings: list[range], scratch: Scratch) -> None:
@@ -54,32 +54,32 @@ class _LayerCache:
         for name, weight in self._weights.items():
             stored = self._stored[name] = weight.data = parked(weight.detach(), self.device, mappings)
             if (kind := (name, stored.shape, stored.dtype, self.device)) not in scratch:
-                scratch[kind] = allocate(1, stored, self.device)[0]
+                scratch[kind] = allocate(stored[0], self.device)
             self._scratch[name] = scratch[kind]
             self._stand_ins[name] = CachedWeight(stored, self.device, partial(self._fetch, name))
 
     def restore(self) -> None:
-        self._slot_of, self._slots = {}, {}
+        self._resident.clear()
         for name, weight in self._weights.items():
             weight.data = weight.data.to(self._homes[name])
 
     def resize(self, size: int) -> None:
-        # The old slots go first, so that the two sizes never need memory together. Meanwhile every route just misses.
-        self._slot_of, self._slots = {}, {}
-        self._slots = {name: allocate(size, stored, self.device) for name, stored in self._stored.items()}
-        for slot, expert in enumerate(ranking(self._popularity.scores)[:size].tolist()):
-            self._admit(expert, slot)
+        wanted = ranking(self._popularity.scores)[:size].tolist()
+        for expert in self._resident.keys() - wanted:
+            del self._resident[expert]
+        for expert in wanted - self._resident.keys():
+            self._admit(expert, {name: allocate(stored[0], self.device) for name, stored in self._stored.items()})
 
     def run(self, forward: Callable[[], Any], ids: torch.Tensor) -> Any:
         """One step's `forward`, for the chosen `ids` [T, k]."""
         counts = np.bincount(ids.flatten().cpu().numpy() + 1, minlength=self.experts + 1)[1 : self.experts + 1]
         self._counters[LOOKUPS] += counts.sum()
-        self._counters[MISSES] += counts.sum() - counts[list(self._slot_of)].sum()
+        self._counters[MISSES] += counts.sum() - counts[list(self._resident)].sum()
         self._popularity.update(counts[None], np.array([ids.shape[:-1].numel()]), np.ones(1, np.int64))
-        wanted = set(ranking(self._popularity.scores)[: len(self._slot_of)].tolist())
+        wanted = set(ranking(self._popularity.scores)[: len(self._resident)].tolist())
         # A newcomer that gets its slot now is loaded once, not twice. An expert in use keeps its own until afterwards.
-        leaving = sorted(self._slot_of.keys() - wanted, key=counts.__getitem__)
-        changes = list(zip(leaving, wanted - self._slot_of.keys(), strict=True))
+        leaving = sorted(self._resident.keys() - wanted, key=counts.__getitem__)
+        changes = list(zip(leaving, wanted - self._resident.keys(), strict=True))
         while changes and not counts[changes[0][0]]:
             self._replace(*changes.pop(0))
         vars(self.module).update(self._stand_ins)
@@ -93,16 +93,14 @@ class _LayerCache:
         return output
 
     def _replace(self, old: int, new: int) -> None:
-        self._admit(new, self._slot_of.pop(old))
+        self._admit(new, self._resident.pop(old))
 
-    def _admit(self, expert: int, slot: int) -> None:
-        for name, slots in self._slots.items():
-            self._load(name, expert, slots[slot])
-        self._slot_of[expert] = slot
+    def _admit(self, expert: int, slot: Slot) -> None:
+        self._resident[expert] = {name: self._load(name, expert, room) for name, room in slot.items()}
 
     def _fetch(self, name: str, expert: int) -> torch.Tensor:
-        slot = self._slot_of.get(expert)
-        return self._load(name, expert, self._scratch[name]) if slot is None else self._slots[name][slot]
+        slot = self._resident.get(expert)
+        return slot[name] if slot else self._load(name, expert, self._scratch[name])
 
     def _load(self, name: str, expert: int, into: torch.Tensor) -> torch.Tensor:
         if into.is_cuda:  # The copy waits for the work before it anyway, and that wait is no stall.

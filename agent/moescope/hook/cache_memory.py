@@ -54,14 +54,13 @@ def release(mapped: torch.Tensor) -> None:
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
-def allocate(count: int, like: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Room for `count` experts of `like` [E, ...], which goes back to the system as soon as it is dropped."""
-    shape = (count, *like.shape[1:])
+def allocate(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Room for a copy of `like`, which goes back to the system as soon as it is dropped."""
     with torch.inference_mode(False):  # An inference tensor could not be refilled outside that mode.
         if device.type != "cpu":
-            return torch.empty(shape, dtype=like.dtype, device=device)
-        pages = mmap.mmap(-1, like.nbytes // len(like) * count, flags=mmap.MAP_PRIVATE)
-        return torch.frombuffer(pages, dtype=like.dtype).view(shape)
+            return torch.empty(like.shape, dtype=like.dtype, device=device)
+        pages = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
 
 
 def free_bytes(device: torch.device, cgroup: Path = _CGROUP) -> int:

@@ -66,7 +66,7 @@ class MissCurve:
 
     def __init__(self, layers: int, experts: int, window: int | None = 120) -> None:
         self._popularity = Popularity(layers, experts)
-        self._stride = -(-layers * experts // _CELLS_PER_STEP)
+        self.stride = -(-layers * experts // _CELLS_PER_STEP)  # one step in this many is judged
         self._random = np.random.default_rng(0)
         self._routes_by_rank: deque[Array] = deque(maxlen=window)
 
@@ -99,8 +99,8 @@ class MissCurve:
 
     def _sample(self, tokens: Array) -> tuple[Array, Array]:
         """One step from each stride, drawn by its tokens so that no rare prefill is lost, and what it stands for."""
-        running = np.pad(tokens, (0, -len(tokens) % self._stride)).reshape(-1, self._stride).cumsum(axis=1)
+        running = np.pad(tokens, (0, -len(tokens) % self.stride)).reshape(-1, self.stride).cumsum(axis=1)
         total = running[:, -1]
         drawn = (running > self._random.random((len(total), 1)) * total[:, None]).argmax(axis=1)
-        steps = (np.arange(len(total)) * self._stride + drawn)[total > 0]
+        steps = (np.arange(len(total)) * self.stride + drawn)[total > 0]
         return steps, total[total > 0] / tokens[steps]
