@@ -1,0 +1,107 @@
+"""Everything that can be changed in a running engine, and its limits."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from moescope.errors import MoescopeError
+from moescope.routing.model import MAX_EXPERTS, Model
+from moescope.routing.steps import Array
+
+LIMITS: dict[str, tuple[float, float]] = {
+    "tau": (0.1, 10.0),
+    "bias": (0.001, 3.0),  # of its bound, in logits
+    "cache_size": (1, MAX_EXPERTS),
+    "capacity_factor": (0.1, 64.0),
+    "ttl": (1.0, 30 * 86400.0),  # seconds
+}
+ROUTER_ACTIONS = ("tau", "bias", "cooldown")
+ACTIONS = (*ROUTER_ACTIONS, "cache_size", "capacity_factor", "paused")
+
+NEUTRAL: dict[str, Any] = {
+    "tau": 1.0, "bias": 0.0, "cooldown": False, "cache_size": None, "capacity_factor": None, "paused": False,
+}  # fmt: skip
+
+
+def check(name: str, value: float) -> None:
+    """Refuses a value outside `LIMITS[name]`, and NaN."""
+    low, high = LIMITS[name]
+    if not low <= value <= high:
+        unit = " seconds" * (name == "ttl")
+        raise MoescopeError(f"{name.replace('_', ' ')} must be from {low:g} to {high:.10g}{unit}, not {value}")
+
+
+@dataclass(frozen=True, eq=False)
+class Tuning:
+    """The settings of L layers with E experts. Other layers are neutral, so `Tuning()` changes nothing.
+
+    A token's logits are cooled down, then divided by tau, and then, to choose the experts only, biased.
+    """
+
+    layers: tuple[int, ...] = ()
+    tau: Array | None = None  # [L]
+    bias: Array | None = None  # [L, E]
+    cooldown: Array | None = None  # [L] bool
+    cache_size: int | None = None  # None is the engine's own, here and below
+    capacity_factor: float | None = None
+    paused: bool = False  # the hook records nothing
+
+    @cached_property
+    def actions(self) -> tuple[str, ...]:
+        """The names of the fields that are not neutral."""
+        values = ((name, getattr(self, name)) for name in ACTIONS)
+        return tuple(name for name, value in values if value is not None and np.any(value != NEUTRAL[name]))
+
+    @property
+    def changes_outputs(self) -> bool:
+        return any(name in (*ROUTER_ACTIONS, "capacity_factor") for name in self.actions)
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for the same settings, and empty for neutral ones."""
+        digest = hashlib.sha256(np.array(self.layers).tobytes())
+        for name in self.actions:
+            digest.update(name.encode() + np.asarray(getattr(self, name), np.float32).tobytes())
+        return digest.hexdigest()[:16] if self.actions else ""
+
+    def only(self, *names: str) -> Tuning:
+        return Tuning(self.layers, **{name: getattr(self, name) for name in names})
+
+    def without(self, *names: str) -> Tuning:
+        return self.only(*(name for name in ACTIONS if name not in names))
+
+    def dense(self, model: Model) -> tuple[Array, Array, Array]:
+        """tau [L], bias [L, E] and cooldown [L] of the model's layers, as new arrays."""
+        size = len(model.layers)
+        arrays = np.ones(size, np.float32), np.zeros((size, model.experts), np.float32), np.zeros(size, bool)
+        _, theirs, ours = np.intersect1d(model.layers, self.layers, return_indices=True)
+        for array, name in zip(arrays, ROUTER_ACTIONS, strict=True):
+            if (values := getattr(self, name)) is not None:
+                array[theirs] = values[ours]
+        return arrays
+
+    def check(self, experts: int) -> None:
+        """Refuses settings that are out of range, or for another shape."""
+        for name, shape in zip(ROUTER_ACTIONS, ((), (experts,), ()), strict=True):
+            if (values := getattr(self, name)) is not None and values.shape != (len(self.layers), *shape):
+                raise MoescopeError(f"{name} does not fit {len(self.layers)} layers of {experts} experts")
+        for name in set(self.actions) & set(LIMITS):
+            values = np.asarray(getattr(self, name), np.float64).round(6)  # As float32, 0.1 is not 0.1.
+            for value in (np.maximum(abs(values).max(), LIMITS[name][0]),) if name == "bias" else values.flat:
+                check(name, value)
+
+    def packed(self, prefix: str) -> tuple[dict[str, Any], dict[str, Array]]:
+        """JSON, and arrays whose names start with `prefix`."""
+        fields = {name: getattr(self, name) for name in self.actions}
+        arrays = {prefix + name: fields.pop(name) for name in ROUTER_ACTIONS if name in fields}
+        return fields | {"layers": self.layers}, arrays
+
+    @classmethod
+    def unpacked(cls, fields: dict[str, Any], arrays: dict[str, Array], prefix: str) -> Tuning:
+        router: dict[str, Any] = {name: arrays.get(prefix + name) for name in ROUTER_ACTIONS}
+        return replace(cls(**fields), layers=tuple(fields["layers"]), **router)
