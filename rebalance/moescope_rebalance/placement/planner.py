@@ -29,11 +29,12 @@ def plan(
     nodes: int = 1,
     groups: int = 1,
     current: Placement | None = None,
+    fresh: bool = False,
 ) -> Plan:
     """A placement for `loads` [L, E], in routes per expert. No device holds an expert twice.
 
     Without `current` it is as balanced as the planner can make it, and is compared with the engines' default. With
-    `current` it is as balanced as the engines' own planners would make it, in few moves.
+    `current` it is as balanced as the engines' own planners would make it, in few moves, unless it is to be `fresh`.
     """
     loads = np.asarray(loads, np.float64)
     if loads.ndim != 2 or not (np.isfinite(loads) & (loads >= 0)).all():
@@ -49,8 +50,8 @@ def plan(
     if layers * topology.slots**2 > MAX_WORK:
         most = math.isqrt(MAX_WORK // layers)
         raise MoescopeError(f"a plan for {layers} layers can have up to {most} slots, not {topology.slots}")
-    if current is None:
-        return Plan.of(loads, topology.default(layers, experts), _fresh(loads, topology))
+    if current is None or fresh:
+        return Plan.of(loads, current or topology.default(layers, experts), _fresh(loads, topology))
     new = _revised(loads, topology, current)
     if current.slots.shape == new.slots.shape:
         no_worse = current.device_load(loads).max(axis=1) <= new.device_load(loads).max(axis=1) * (1 + EVEN)
@@ -60,7 +61,7 @@ def plan(
 
 
 def _check(current: Placement, layers: int, experts: int, devices: int) -> None:
-    if current.devices != devices or current.slots.shape[1] % devices:
+    if devices < 1 or current.devices != devices or current.slots.shape[1] % devices:
         raise MoescopeError(f"the current placement is not for {devices} devices: fix --devices or plan afresh")
     if len(current.slots) != layers:
         raise MoescopeError(f"the current placement has {len(current.slots)} layers and the load has {layers}")

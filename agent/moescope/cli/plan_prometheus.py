@@ -1,0 +1,85 @@
+"""A whole deployment's load, from the Prometheus that scrapes its agents."""
+
+from __future__ import annotations
+
+import base64
+import http.client
+import json
+import os
+import re
+import urllib.error
+import urllib.request
+from typing import Any
+from urllib.parse import unquote, urlencode, urlsplit
+
+import numpy as np
+
+from moescope.errors import MoescopeError
+from moescope.routing.files.recording import printable
+from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
+from moescope.routing.steps import Array
+
+METRIC = "moe_expert_routes_total"
+TIMEOUT_SECONDS = 120  # Prometheus' own limit on a query
+
+
+def prometheus_load(url: str, over: str, labels: dict[str, str]) -> tuple[tuple[int, ...], Array]:
+    """The layer numbers and the routes [L, E] in the last `over`, summed over every agent whose series have `labels`."""
+    if not re.fullmatch(r"([0-9]+(ms|[smhdwy]))+", over):
+        raise MoescopeError(f"with --prometheus, --over is a duration such as 30m or 6h, not {over!r}")
+    for name in labels:
+        if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", name):
+            raise MoescopeError(f"{name!r} is not a label's name; give --label NAME=VALUE")
+    # A JSON string is also a PromQL string.
+    matchers = ",".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in labels.items())
+    series = _query(url, f"sum by (model, layer, expert) (increase({METRIC}{{{matchers}}}[{over}]))")
+    if not series:
+        raise MoescopeError(
+            printable(f"Prometheus has no {METRIC}{{{matchers}}} in the last {over}; ")
+            + "it must scrape the agents' /metrics/experts at least twice in that time"
+        )
+    try:
+        models = sorted({one["metric"].get("model", "") for one in series})
+        cells = {(int(one["metric"]["layer"]), int(one["metric"]["expert"])): float(one["value"][1]) for one in series}
+        if not all(0 <= layer < MAX_LAYERS and 0 <= expert < MAX_EXPERTS for layer, expert in cells):
+            raise ValueError
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise MoescopeError(f"{METRIC} needs numeric layer and expert labels; check the relabelling rules") from None
+    if len(models) > 1:
+        raise MoescopeError(f"Prometheus has several models; choose one of {models!r:.300} with --model")
+    layers, experts = sorted({layer for layer, _ in cells}), max(expert for _, expert in cells) + 1
+    if len(cells) < len(layers) * experts:
+        raise MoescopeError(f"Prometheus has only {len(cells):,} of {len(layers) * experts:,} expert series; drop none")
+    return tuple(layers), np.array([[cells[layer, expert] for expert in range(experts)] for layer in layers])
+
+
+def _query(url: str, expression: str) -> Any:
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+    except ValueError as error:
+        raise MoescopeError(f"--prometheus needs a URL ({error})") from None
+    if parts.scheme not in ("http", "https"):
+        raise MoescopeError("--prometheus needs an http or https URL")
+    login, _, host = parts.netloc.rpartition("@")
+    base = f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
+    try:
+        request = urllib.request.Request(f"{base}/api/v1/query?{urlencode({'query': expression})}")
+        if login:
+            request.add_unredirected_header(
+                "Authorization", f"Basic {base64.b64encode(unquote(login).encode()).decode()}"
+            )
+        elif token := os.environ.get("MOESCOPE_PROMETHEUS_TOKEN", "").strip():
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
+        with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
+            text = response.read()
+    except urllib.error.HTTPError as error:
+        reason = (
+            "set MOESCOPE_PROMETHEUS_TOKEN" if error.code in (401, 403) else error.read(300).decode(errors="replace")
+        )
+        raise MoescopeError(printable(f"{base} answered {error.code}: {reason.strip()}")) from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise MoescopeError(printable(f"no Prometheus answers at {base} ({getattr(error, 'reason', error)})")) from None
+    try:
+        return list(json.loads(text)["data"]["result"])
+    except (KeyError, TypeError, ValueError):
+        raise MoescopeError(printable(f"{base} did not answer as Prometheus does; give its root URL")) from None
