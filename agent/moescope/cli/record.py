@@ -8,9 +8,8 @@ from typing import Annotated
 
 import typer
 
+from moescope.cli.client import Client, Dir, EngineLabel, Url
 from moescope.errors import MoescopeError
-
-_MODEL, _AGENT = "A trace from a model", "A load file from a running agent"
 
 
 class Dtype(StrEnum):
@@ -22,37 +21,48 @@ class Dtype(StrEnum):
 
 def command(
     out: Annotated[Path, typer.Option("--out", "-o", help="The file to write: .npz for a trace, .json for a load.")],
-    model: Annotated[str | None, typer.Option(help="Its name on the Hub, or a folder.", rich_help_panel=_MODEL)] = None,
-    prompts: Annotated[
-        Path | None, typer.Option(help="Text with one prompt a line, or JSON Lines.", rich_help_panel=_MODEL)
+    model: Annotated[
+        str | None, typer.Option(help="Trace: the name on the Hub, or a folder. Load: one of the agent's models.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="Cut each prompt here.", rich_help_panel=_MODEL)] = 2048,
-    new_tokens: Annotated[
-        int, typer.Option(min=0, help="Also record this many tokens of each answer.", rich_help_panel=_MODEL)
-    ] = 0,
-    dtype: Annotated[Dtype, typer.Option(help="On a CPU, auto is float32.", rich_help_panel=_MODEL)] = Dtype.auto,
-    device: Annotated[
-        str | None, typer.Option(help="Such as cpu or cuda:1; auto uses every GPU.", rich_help_panel=_MODEL)
-    ] = None,
+    prompts: Annotated[Path | None, typer.Option(help="Trace: text with one prompt a line, or JSON Lines.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Trace: cut each prompt here.")] = 2048,
+    new_tokens: Annotated[int, typer.Option(min=0, help="Trace: also record this much of each answer.")] = 0,
+    dtype: Annotated[Dtype, typer.Option(help="Trace: on a CPU, auto is float32.")] = Dtype.auto,
+    device: Annotated[str | None, typer.Option(help="Trace: such as cpu or cuda:1. By default a GPU, if any.")] = None,
+    dir: Dir = None,
+    url: Url = None,
+    engine: EngineLabel = None,
+    window: Annotated[
+        bool, typer.Option("--window", help="Load: the sliding window, not all since the start.")
+    ] = False,
 ) -> None:
-    """Save routing to a file, for `report`, `baseline` and `rebalance plan`. The file holds no prompt text."""
-    if model is None or prompts is None:
-        raise MoescopeError("a trace needs both --model and --prompts")
-    if out.exists() and prompts.exists() and out.samefile(prompts):
+    """Save a trace of --model on --prompts, or else a running agent's load. Neither holds any prompt text."""
+    from moescope.routing.files import read_load_document, write_load
+    from moescope.routing.files.recording import printable
+
+    if prompts is None and out.suffix != ".npz":
+        asked = {"model": model, "engine": engine, "over": "window" if window else "total"}
+        load = read_load_document(Client.find(dir, url).get("/api/v1/load", **asked))
+        write_load(out, load.model, load.tally())
+        wrote = f"the load of {load.tokens:,} tokens through {load.model.name}"
+    elif model is None or prompts is None:
+        raise MoescopeError("a trace needs both --model and --prompts; for an agent's load, write a .json")
+    elif dir or url or engine or window:
+        raise MoescopeError("--prompts runs a model here, and --dir, --url, --engine and --window ask an agent; choose")
+    elif out.exists() and prompts.exists() and out.samefile(prompts):
         raise MoescopeError("--out would overwrite the prompts; name another file")
-    _trace(out, model, prompts, max_tokens, new_tokens, dtype.value, device)
+    else:
+        wrote = _trace(out, model, prompts, max_tokens, new_tokens, dtype.value, device)
+    typer.echo(printable(f"Wrote {wrote} to {out}"))
 
 
-def _trace(
-    out: Path, name: str, source: Path, max_tokens: int, new_tokens: int, dtype: str, device: str | None
-) -> None:
+def _trace(out: Path, name: str, source: Path, max_tokens: int, new_tokens: int, dtype: str, device: str | None) -> str:
     from rich.console import Console
     from rich.progress import track
 
     from moescope.hook.pretrained import encode, load_pretrained
     from moescope.prompts import read_prompts
     from moescope.routing.files import write_trace
-    from moescope.routing.files.recording import printable
 
     prompts = read_prompts(source)
     model, tokenizer = load_pretrained(name, dtype, device)
@@ -64,5 +74,4 @@ def _trace(
     shown = track(inputs, "Recording", console=Console(stderr=True))
     tokens = write_trace(out, tracer.model, (tracer.routes(ids, new_tokens) for ids in shown))
     cut = sum(len(ids) == max_tokens for ids in inputs)
-    note = f" ({cut} cut at --max-tokens {max_tokens})" if cut else ""
-    typer.echo(printable(f"Wrote {tokens:,} tokens of {len(inputs):,} prompts{note} to {out}"))
+    return f"{tokens:,} tokens of {len(inputs):,} prompts" + f" ({cut:,} cut at --max-tokens)" * bool(cut)

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 def load_pretrained(name: str, dtype: str = "auto", device: str | None = None) -> tuple[Any, Any]:
     """The model and its tokenizer, from the Hugging Face Hub or a folder. No code that comes with a model is run.
 
-    Without a `device`, a GPU is used if there is one. On a CPU "auto" is float32, which is the fastest there.
+    Without a `device`, a GPU is used if there is one; "auto" spreads the model over all of them.
+    On a CPU the `dtype` "auto" is float32, which is the fastest there.
     """
     try:
         import torch
@@ -25,11 +26,12 @@ def load_pretrained(name: str, dtype: str = "auto", device: str | None = None) -
     dtype = "float32" if (dtype, device) == ("auto", "cpu") else dtype
     transformers.logging.disable_progress_bar()
     try:
+        spread = "auto" if device == "auto" else None
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, device_map="auto" if device == "auto" else None
+            name, dtype=dtype, trust_remote_code=False, device_map=spread
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        return (model if device == "auto" else model.to(device)).eval(), tokenizer
+        return (model if spread else model.to(device)).eval(), tokenizer
     except Exception as error:  # transformers, the Hub's client and torch each have errors of their own
         raise MoescopeError(printable(f"cannot load the model {name}: {_first_line(error)}")) from None
 

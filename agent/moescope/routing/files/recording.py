@@ -61,38 +61,44 @@ def printable(text: object) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
 
 
+class _BlamedError(MoescopeError):
+    """Names its file already."""
+
+
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
     """Turns what goes wrong with a file into one line that names it."""
     try:
         yield
+    except _BlamedError:
+        raise
     except MoescopeError as error:
-        raise MoescopeError(printable(f"{path}: {error}")) from None
+        cause = str(error)
     except UnicodeDecodeError:
-        raise MoescopeError(printable(f"{path}: not UTF-8 text; save it as UTF-8")) from None
+        cause = "not UTF-8 text; save it as UTF-8"
     except OSError as error:
-        raise MoescopeError(printable(f"{path}: {error.strerror or error}")) from None
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise MoescopeError(printable(f"{path}: the archive is truncated or damaged ({error})")) from None
+        cause = error.strerror or str(error)
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+        cause = f"the archive is truncated or damaged ({error})"
+    else:
+        return
+    raise _BlamedError(printable(f"{path}: {cause}")) from None
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.parent / f".{path.name}.{os.getpid()}"
+    # Renaming over /dev/stdout or a pipe would destroy it.
+    direct = path.exists() and not path.is_file()
     with blaming(path):
-        if path.is_dir():
-            raise MoescopeError("a folder; give the name of a file")
-        # Renaming over /dev/stdout or a pipe would destroy it.
-        direct = path.exists() and not path.is_file()
-        file = (path if direct else partial).open("wb")
-    try:
-        with file:
-            yield file
-        if not direct:
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        try:
+            with (path if direct else partial).open("wb") as file:
+                yield file
+            if not direct:
+                partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def within(what: str, size: int, limit: int) -> int:

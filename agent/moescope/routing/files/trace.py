@@ -34,7 +34,7 @@ from moescope.routing.tally import Tally
 
 VERSION = 1
 CHUNK_IDS = 1 << 18  # counted at once: few enough to stay in the CPU's cache
-_BATCH_CELLS = 1 << 20  # counts in a batch of steps, and per-token values behind it
+_BATCH_CELLS = 1 << 20  # counts in a batch of steps
 _SMALL_BYTES = 1 << 20
 
 
@@ -68,7 +68,8 @@ class Trace:
         if step_tokens < 1:
             raise MoescopeError("a step needs at least one token")
         step, layers = min(step_tokens, self.tokens), len(self.model.layers)
-        batch = step * max(_BATCH_CELLS // (layers * max(self.model.experts, step)), 1)
+        # A power of two of steps, so that batches end where a reader's blocks of tokens do.
+        batch = step << max((_BATCH_CELLS // (layers * self.model.experts)).bit_length() - 1, 0)
         counter = _Counter(self.model, step)
         with self.routes() as routes:
             for start in range(0, self.tokens, batch):
@@ -95,51 +96,61 @@ class _Counter:
 
     def __init__(self, model: Model, step: int) -> None:
         layers, self._experts, self._step = len(model.layers), model.experts, step
-        self._dtype = np.min_scalar_type(step * model.top_k)
+        self._one = np.min_scalar_type(step * model.top_k).type(1)
         fitting = max(CHUNK_IDS // (layers * max(model.top_k, model.experts // step)), 1)
         self._chunk = fitting // step * step or fitting
         rows = (np.arange(self._chunk)[:, None] // step * layers + np.arange(layers)) * model.experts
-        self._bases = np.repeat(rows[:, :, None], model.top_k, axis=2).astype(np.int32)
+        narrow = np.min_scalar_type(rows.max() + model.experts)
+        self._bases = np.repeat(rows[:, :, None], model.top_k, axis=2).astype(narrow)
+        self._bins = np.empty(self._bases.shape, np.intp)
 
     def steps(self, routes: Callable[[int], Routes], tokens: int) -> Steps:
         records = -(-tokens // self._step)
-        sums: dict[str, Array] = {}
+        sums = {"counts": np.zeros((records, self._bases.shape[1], self._experts), self._one.dtype)}
         done = 0
         while done < tokens:
             record, into = divmod(done, self._step)
-            count = min(self._chunk, tokens - done, self._step - into if into else tokens)
-            for name, values in self._count(routes(count)).items():
+            chunk = routes(min(self._chunk, tokens - done, self._step - into if into else tokens))
+            routed = self._count(chunk.ids, sums["counts"][record:])
+            starts = np.arange(0, len(chunk.ids), self._step)
+            for name, values in _per_step(chunk, routed, starts).items():
                 if name not in sums:
                     sums[name] = np.zeros((records, *values.shape[1:]), values.dtype)
-                sums[name][record : record + len(values)] += values
-            done += count
+                sums[name][record : record + len(starts)] += values
+            done += len(chunk.ids)
         return Steps(phase=np.full(records, MIXED, np.uint8), passes=np.ones(records, np.int32), **sums)
 
-    def _count(self, routes: Routes) -> dict[str, Array]:
-        ids = routes.ids
-        tokens, layers, _ = ids.shape
+    def _count(self, ids: Array, counts: Array) -> Array | None:
+        """Adds ids [T, L, k] to counts [S, L, E]. Returns which tokens [T, L] have a route, or None if all do."""
         low, high = int(ids.min()), int(ids.max())
         if low < -1 or high >= self._experts:
             wrong = low if low < -1 else high
             raise MoescopeError(f"expert id {wrong} is outside 0 to {self._experts - 1} (or -1, for no route)")
-        starts = np.arange(0, tokens, self._step)
-        bins = np.add(ids, self._bases[:tokens], dtype=np.int32, casting="unsafe")
-        if low < 0:
-            valid = ids >= 0
-            bins, routed = bins[valid], np.einsum("tlk->tl", valid)
-            seen = np.add.reduceat(routed, starts, dtype=np.int64)
-        else:
-            routed, seen = True, np.diff(starts, append=tokens)[:, None].repeat(layers, axis=1)
-        counts = np.bincount(bins.ravel(), minlength=len(starts) * layers * self._experts)
-        sums = {"counts": counts.astype(self._dtype).reshape(len(starts), layers, -1), "tokens": seen}
-        if routes.entropy is not None:
-            finite = np.isfinite(routes.entropy) & routed
-            weight = np.add.reduceat(finite, starts, dtype=np.int64)
-            sums["entropy"] = np.add.reduceat(np.where(finite, routes.entropy, 0), starts, dtype=np.float64)
-            sums.update(entropy_weight=weight.astype(np.float64), sampled=seen, nonfinite=seen - weight)
-        if routes.first is not None:
-            sums["distinct"] = np.add.reduceat(routes.first, starts, dtype=np.int64)
-        return sums
+        bases, bins = self._bases[: len(ids)], self._bins[: len(ids)]
+        bins[...] = np.add(ids, bases, dtype=bases.dtype, casting="unsafe")
+        valid = ids >= 0 if low < 0 else None
+        # Into narrow counts, this takes about half the time of bincount.
+        np.add.at(counts.reshape(-1), bins.reshape(-1) if valid is None else bins[valid], self._one)
+        return None if valid is None else np.einsum("tlk->tl", valid)
+
+
+def _per_step(routes: Routes, routed: Array | None, starts: Array) -> dict[str, Array]:
+    """The fields of `Steps` beside the counts, for steps that begin at the tokens `starts`."""
+    tokens, layers, _ = routes.ids.shape
+    if routed is None:
+        seen = np.diff(starts, append=tokens)[:, None].repeat(layers, axis=1)
+    else:
+        seen = np.add.reduceat(routed, starts, dtype=np.int64)
+    sums = {"tokens": seen}
+    if routes.entropy is not None:
+        entropy = routes.entropy.astype(np.float32)
+        finite = np.isfinite(entropy) & (True if routed is None else routed)
+        weight = np.add.reduceat(finite, starts, dtype=np.int64)
+        sums["entropy"] = np.add.reduceat(np.where(finite, entropy, 0), starts, dtype=np.float64)
+        sums.update(entropy_weight=weight.astype(np.float64), sampled=seen, nonfinite=seen - weight)
+    if routes.first is not None:
+        sums["distinct"] = np.add.reduceat(routes.first, starts, dtype=np.int64)
+    return sums
 
 
 def check_ids(ids: Stored) -> None:

@@ -1,0 +1,82 @@
+"""`moescope report`."""
+
+from __future__ import annotations
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moescope.errors import MoescopeError
+
+
+class Severity(StrEnum):
+    info = "info"
+    warning = "warning"
+    critical = "critical"
+
+
+def command(
+    file: Annotated[Path, typer.Argument(help="A trace, a load file, an engine's dump or a CSV.", show_default=False)],
+    baseline: Annotated[Path | None, typer.Option(help="An earlier run of the model to compare with.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="OUT", help="Write one self-contained HTML file.")] = None,
+    fail_on: Annotated[
+        Severity | None, typer.Option(case_sensitive=False, help="Exit with 1 if a condition this severe holds.")
+    ] = None,
+    require_verdict: Annotated[
+        bool, typer.Option("--require-verdict", help="Exit with 1 if there are too few tokens to judge.")
+    ] = False,
+    profile: Annotated[str | None, typer.Option(help="adaptive or fixed, as for the agent.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(envvar="MOESCOPE_CONFIG", help="The agent's settings file, for its thresholds.")
+    ] = None,
+    step_tokens: Annotated[int, typer.Option(min=1, help="Tokens in a step, for overflow and the cache.")] = 512,
+    devices: Annotated[
+        int | None, typer.Option(min=2, help="Also judge this many GPUs, with the experts in order.")
+    ] = None,
+    experts: Annotated[int | None, typer.Option(min=1, help="Experts in a layer, if the file does not say.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Experts for a token, if the file does not say.")] = None,
+) -> None:
+    """Say whether the routing in a file is healthy, what changed, and what to do."""
+    from moescope.report.document import report
+    from moescope.report.scan import Options
+    from moescope.routing.files.recording import printable, replacing
+    from moescope.settings import load_settings
+
+    if (
+        html
+        and html.exists()
+        and any(source and source.exists() and html.samefile(source) for source in (file, baseline))
+    ):
+        raise MoescopeError("--html would overwrite the input; name another file")
+    settings = load_settings({"profile": profile}, config)
+    devices = devices or settings.what_if_devices or None
+    options = Options(settings.profile, settings.conditions, settings.capacity_factor, step_tokens, devices)
+    document = report(file, options, baseline, experts=experts, top_k=top_k)
+    if as_json:
+        typer.echo(json.dumps(document))
+    if html:
+        from moescope.report.outline import headline
+        from moescope.report.page import page
+
+        with replacing(html) as out:
+            out.write(page(document).encode())
+        typer.echo(printable(f"{headline(document)[1]}. Wrote {html}"), err=as_json)
+    elif not as_json:
+        from rich.console import Console
+
+        from moescope.report.terminal import show
+
+        show(document, Console())
+    levels = list(Severity)
+    severe = levels[levels.index(fail_on) :] if fail_on else []
+    if failed := [held["condition"] for held in document["conditions"] if held["severity"] in severe]:
+        typer.echo(f"Failed on {', '.join(failed)}", err=True)
+        raise typer.Exit(1)
+    if not document["judged"] and (fail_on or require_verdict):
+        hint = "record more" if require_verdict else "--require-verdict makes that a failure"
+        typer.echo(f"Too few tokens to judge; {hint}", err=True)
+        raise typer.Exit(int(require_verdict))

@@ -1,0 +1,1 @@
+"""`moescope report`: one pass over a file gives a document, which is shown as text, JSON or HTML."""

@@ -1,0 +1,78 @@
+"""What moved between two runs of one model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from moescope.routing import measures
+from moescope.routing.files import Recording
+from moescope.routing.files.trace import CHUNK_IDS, Trace
+from moescope.routing.measures import layer_mean, ratio
+from moescope.routing.steps import Array
+from moescope.routing.tally import Tally
+
+MOVED_EXPERTS = 20
+PAIRED_TOKENS = 1 << 16
+
+
+def comparison(run: Recording, now: Tally, baseline: Recording, before: Tally) -> dict[str, Any]:
+    """The layers by their drift and the experts by their change of share, the largest first."""
+    layers = run.model.layers
+    drift = measures.drift(now.counts, before.counts)
+    elbi, entropy = (
+        measures.elbi(now.counts) - measures.elbi(before.counts),
+        ratio(now.entropy, now.entropy_weight) - ratio(before.entropy, before.entropy_weight),
+    )
+    rerouted, paired = _rerouted(run, baseline)
+    share, usual = measures.shares(now.counts), measures.shares(before.counts)
+    change = np.nan_to_num(share - usual)
+    moved = np.argsort(-np.abs(change), axis=None, kind="stable")[: min(MOVED_EXPERTS, np.count_nonzero(change))]
+    return {
+        "drift_bits": layer_mean(drift),
+        "rerouted": layer_mean(rerouted),
+        "paired_tokens": paired or None,
+        "layers": [
+            {
+                "layer": layers[row],
+                "drift_bits": drift[row],
+                "rerouted": rerouted[row],
+                "elbi_change": elbi[row],
+                "router_entropy_change": entropy[row],
+            }
+            for row in np.argsort(-drift, kind="stable")
+        ],
+        "experts": [
+            {"layer": layers[row], "expert": expert, "share": share[row, expert], "baseline_share": usual[row, expert]}
+            for row, expert in zip(*np.unravel_index(moved, change.shape), strict=True)
+        ],
+    }
+
+
+def _rerouted(run: Recording, baseline: Recording) -> tuple[Array, int]:
+    """The share of routes [L] that a token did not take in the baseline, and the tokens behind it.
+
+    Moves in opposite directions cancel in the counts, so this shows far smaller changes than drift does. It needs the
+    same tokens in both traces, which shows in the same pattern of first-of-their-kind flags.
+    """
+    layers, top_k = len(run.model.layers), run.model.top_k
+    unknown = np.full(layers, np.nan), 0
+    if not (isinstance(run, Trace) and isinstance(baseline, Trace) and run.first and baseline.first):
+        return unknown
+    if run.tokens != baseline.tokens:
+        return unknown
+    tokens, chunk = min(run.tokens, PAIRED_TOKENS), max(CHUNK_IDS // (layers * top_k), 1)
+    changed, routes = np.zeros((2, layers))
+    with run.routes() as ours, baseline.routes() as theirs:
+        for start in range(0, tokens, chunk):
+            new, old = ours(count := min(chunk, tokens - start)), theirs(count)
+            if not np.all(new.first == old.first):
+                return unknown
+            ids = np.ascontiguousarray(new.ids.T)
+            fresh = ids >= 0
+            routes += fresh.sum(axis=(0, 2))
+            for earlier in np.ascontiguousarray(old.ids.T):
+                fresh &= ids != earlier
+            changed += fresh.sum(axis=(0, 2))
+    return ratio(changed, routes), tokens

@@ -1,0 +1,177 @@
+"""The report's words and tables, written once for the terminal and the page. Nothing here is markup."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from moescope.monitor.verdict import numbers
+from moescope.report.document import Document
+from moescope.routing.files.recording import printable
+
+_RANKED = 10
+
+# A key of the document, its heading, and its format.
+Column = tuple[str, str, str]
+MEASURES: tuple[Column, ...] = (
+    ("elbi", "ELBI", ".2f"),
+    ("spread", "Spread", ".2f"),
+    ("router_entropy", "Router entropy", ".2f"),
+    ("peak_to_mean", "Peak / mean", ".1f"),
+    ("unique_per_window", "In use", ".0f"),
+    ("overflow_modelled", "Overflow", ".1%"),
+    ("overflow_dropped", "Dropped", ".1%"),
+    ("device_elbi", "Device ELBI", ".2f"),
+    ("cross_device", "Cross device", ".0%"),
+    ("cache_miss", "Cache misses", ".1%"),
+    ("drift_bits", "Drift, bits", ".4f"),
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    key: str
+    title: str
+    caption: str
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def title(report: Document) -> str:
+    return printable(report["model"]["name"])
+
+
+def facts(report: Document) -> str:
+    model = report["model"]
+    parts = (
+        f"{report['kind']} {printable(report['file'])}",
+        f"{model['layers']} layers x {model['experts']} experts",
+        f"top-{model['top_k']}" if "top_k" in model else "",
+        f"{report['tokens']:,} tokens" if "tokens" in report else "",
+        f"{report['profile']} profile",
+    )
+    return ", ".join(filter(None, parts))
+
+
+def headline(report: Document) -> tuple[str, str]:
+    """The state (a severity, "healthy" or "unknown") and the verdict in a few words."""
+    faults = [held for held in report["conditions"] if held["severity"] != "info"]
+    if faults:
+        worst = faults[0]["severity"]
+        return worst, f"{worst.capitalize()}: {', '.join(name(held) for held in faults)}"
+    return ("healthy", "No fault found") if report["judged"] else ("unknown", "Too few tokens to judge")
+
+
+def name(condition: Document) -> str:
+    return str(condition["condition"]).replace("_", " ")
+
+
+def where(condition: Document) -> str:
+    if "tokens" not in condition:
+        return "over the whole file"
+    first, last = condition["tokens"]
+    when = f"at token {first:,}" if first == last else f"from token {first:,} to {last:,}"
+    return f"{when}, in {numbers('layer', condition['layers'])}"
+
+
+def tables(report: Document) -> Iterator[Table]:
+    if compared := report.get("comparison"):
+        yield from _compared(compared)
+    if ratios := report.get("activation_ratios"):
+        columns = (
+            ("routed", "Chosen experts", ".1%"),
+            ("active", "With shared parts", ".1%"),
+            ("flops", "By FLOPs", ".1%"),
+        )
+        yield _table("activation", "Activation ratio", "The share of the model that one token uses.", columns, [ratios])
+    steps = f"steps of {report.get('step_tokens', 0):,} tokens"
+    if report["overflow"]:
+        yield _table(
+            "overflow",
+            "Overflow by capacity factor",
+            f"Routes that an engine with a capacity limit would drop, in {steps}. vLLM and SGLang drop none.",
+            (("capacity_factor", "Factor", "g"), ("overflow", "Overflow", ".1%")),
+            report["overflow"],
+        )
+    if curve := report.get("cache_miss_curve"):
+        experts = len(curve) - 1
+        sizes = sorted({max(experts * eighths // 8, 1) for eighths in (1, 2, 3, 4, 6, 7)})
+        yield _table(
+            "cache",
+            "Expert cache",
+            f"Routes that would miss a cache of each layer's most used experts, in {steps}.",
+            (("size", f"Resident of {experts}", "d"), ("misses", "Misses", ".1%")),
+            [{"size": size, "misses": curve[size]} for size in sizes],
+        )
+    if report["placements"]:
+        yield _table(
+            "placement",
+            "Gain from a placement",
+            "Balancedness of this load (1 is even), with the experts in order and after `rebalance plan`.",
+            (
+                ("devices", "GPUs", "d"),
+                ("before", "In order", ".3f"),
+                ("after", "Planned", ".3f"),
+                ("saving", "Off the busiest", ".1%"),
+                ("moved", "Experts moved", ".0%"),
+                ("advice", "Worth it", "s"),
+            ),
+            [
+                row | {"advice": "yes" if row["worthwhile"] else f"no: {row['objection']}"}
+                for row in report["placements"]
+            ],
+        )
+    yield _table(
+        "layers",
+        "Layers",
+        "ELBI is 1 - std / mean of the load, and low on healthy models too. Spread is 1 if even, 0 in a collapse.",
+        (("name", "Layer", "s"), *MEASURES, ("hottest_expert", "Top expert", "d")),
+        [*(row | {"name": str(row["layer"])} for row in report["layers"]), report["mean"] | {"name": "mean"}],
+    )
+
+
+def _compared(compared: Document) -> Iterator[Table]:
+    caption = f"Against {printable(compared['baseline'])}, "
+    if "drift_bits" not in compared:
+        caption += "no layer has routes in both files."
+    elif compared["experts"] or compared.get("rerouted"):
+        caption += f"the load has drifted {compared['drift_bits']:.4f} bits in the mean of layers."
+    else:
+        caption += "the load has not drifted: every expert has the same share."
+    if "rerouted" in compared:
+        caption += " On the same {paired_tokens:,} tokens, {rerouted:.1%} of routes changed.".format_map(compared)
+    moved = [row for row in compared["layers"] if any(value for key, value in row.items() if key != "layer")]
+    yield _table(
+        "drift",
+        "Layers that moved",
+        caption,
+        (
+            ("layer", "Layer", "d"),
+            ("drift_bits", "Drift, bits", ".4f"),
+            ("rerouted", "Rerouted", ".1%"),
+            ("elbi_change", "ELBI", "+.3f"),
+            ("router_entropy_change", "Router entropy", "+.3f"),
+        ),
+        moved[:_RANKED],
+    )
+    if compared["experts"]:
+        yield _table(
+            "experts",
+            "Experts that moved",
+            "Each one's share of its layer's routes.",
+            (
+                ("layer", "Layer", "d"),
+                ("expert", "Expert", "d"),
+                ("baseline_share", "Before", ".2%"),
+                ("share", "Now", ".2%"),
+                ("change", "Change", "+.2%"),
+            ),
+            [row | {"change": row["share"] - row["baseline_share"]} for row in compared["experts"][:_RANKED]],
+        )
+
+
+def _table(key: str, title: str, caption: str, columns: Sequence[Column], rows: Sequence[dict[str, Any]]) -> Table:
+    known = [column for column in columns if any(column[0] in row for row in rows)]
+    cells = [[format(row[field], spec) if field in row else "" for field, _, spec in known] for row in rows]
+    return Table(key, title, caption, [heading for _, heading, _ in known], cells)
