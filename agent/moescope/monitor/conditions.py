@@ -61,13 +61,17 @@ def worse_than_random(now: View, limits: ConditionSettings, held: Array) -> Find
 
 def real_drops(now: View, limits: ConditionSettings, held: Array) -> Finding:
     share = now.only(ratio(now.tally.dropped, now.tally.droppable))
-    return _too_many(share, limits.overflow, "{value:.1%} of routes are dropped, above {threshold:.0%}", limits, held)
+    text = "{value:.1%} of routes are dropped, above {threshold:.0%}"
+    return Finding(_above(share, limits.overflow, limits, held), share, limits.overflow, text, actionable=True)
 
 
 def cache_misses(now: View, limits: ConditionSettings, held: Array) -> Finding:
-    share = now.only(ratio(now.tally.cache_misses, now.tally.cache_lookups))
+    """Judged on the whole model, since one size serves all layers."""
+    misses, lookups = now.only(now.tally.cache_misses), now.only(now.tally.cache_lookups)
+    share, whole = ratio(misses, lookups), ratio(np.nansum(misses), np.nansum(lookups))
+    limit = limits.cache_misses * (1 - limits.hysteresis * held.any())
     text = "{value:.1%} of routes miss the expert cache, above {threshold:.0%}"
-    return _too_many(share, limits.cache_misses, text, limits, held)
+    return Finding((share > limit) & (whole > limit), share, limits.cache_misses, text, actionable=True)
 
 
 def low_elbi(now: View, limits: ConditionSettings, held: Array) -> Finding:
@@ -123,10 +127,6 @@ def traffic_drift(bits: Array, limits: ConditionSettings, held: Array) -> Findin
 
 def _above(value: Array | float, limit: float, limits: ConditionSettings, held: Array) -> Array:
     return np.asarray(value > limit * (1 - limits.hysteresis * held))
-
-
-def _too_many(share: Array, limit: float, text: str, limits: ConditionSettings, held: Array) -> Finding:
-    return Finding(_above(share, limit, limits, held), share, limit, text, actionable=True)
 
 
 def _uneven(

@@ -28,6 +28,7 @@ from moescope.routing.variety import RUN_TOKENS
 
 MIN_SAMPLES = 16  # tokens behind an entropy
 MIN_DISPERSION = 0.25  # even in steady traffic, an expert's rate is taken to vary by half (CV squared)
+MIN_LEAD = 0.3  # radians: from no tokens to 9%, or from 25% to 54%
 USUAL_VARIETY = 0.8  # of the reference's: any less, and repetition may explain a narrower load
 
 
@@ -80,16 +81,10 @@ def dead_experts(now: View, usual: View, limits: ConditionSettings) -> Finding |
     silent = (counts == 0) & (expected > 2)
     if not silent.any():
         return None
-    # Half the gamma deviance, of losses alone, averages a quarter of the dispersion.
-    speaking = (counts > 0) & (expected > 2)
-    kept = np.where(speaking, np.minimum((counts + 1) / (expected + 1), 1), 1)
-    lost = 4 * ratio((kept - 1 - np.log(kept)).sum(axis=1), speaking.sum(axis=1))
-    dispersion = MIN_DISPERSION + limits.contrast * _at_least_most_layers(lost)
-    # Input that repeats itself gives lumpy counts, as if each token came several times.
-    due = np.where(counts > 0, expected, 0)
-    due *= ratio(counts.sum(axis=1), due.sum(axis=1))[:, None]
-    misfit = 4 * ((np.sqrt(counts) - np.sqrt(due)) ** 2).sum(axis=1)
-    lumps = np.maximum(_quantile(ratio(misfit, np.count_nonzero(counts, axis=1) - 1), 0.75), 1)
+    # Sampling alone gives a count this many times its mean as variance, since the reference is a sample too.
+    chance = (1 + ratio(now.tally.tokens, usual.tally.tokens)).astype(np.float32)
+    dispersion = MIN_DISPERSION + limits.contrast * _at_least_most_layers(_losses(counts, expected, chance))
+    lumps = max(_quantile(_lumps(counts, expected, chance), 0.75), 1)
 
     rows, columns = np.nonzero(silent)
     vague = dispersion[rows] + 1 / usual.tally.counts[rows, columns]
@@ -113,6 +108,31 @@ def dead_experts(now: View, usual: View, limits: ConditionSettings) -> Finding |
     )
 
 
+def _losses(counts: Array, expected: Array, chance: Array) -> Array:
+    """The dispersion (CV squared) that is implied by what the speaking experts have lost, beyond chance. [L]"""
+    speaking = (counts > 0) & (expected > 2)
+    kept = np.where(speaking, np.minimum((counts + 1) / (expected + 1), 1), 1)
+    # Half the gamma deviance, of losses alone, averages a quarter of the dispersion.
+    excess = 4 * (kept - 1 - np.log(kept)).sum(axis=1) - chance * (speaking / (expected + 2)).sum(axis=1)
+    return np.asarray(np.maximum(ratio(excess, speaking.sum(axis=1)), 0))
+
+
+def _lumps(counts: Array, expected: Array, chance: Array) -> Array:
+    """How many times each token seems to come: input that repeats itself leaves experts silent by chance. [L]
+
+    Silence counts as misfit, unless the others fit better than any such input allows. Repetition that leaves 40% of
+    the load silent gives the others a CV squared of 0.2.
+    """
+    routes, root = counts.sum(axis=1), np.sqrt(counts)
+    due = expected * (counts > 0)
+    spoken = ratio(due.sum(axis=1), expected.sum(axis=1))
+    misfit = 8 * routes * (1 - ratio((root * np.sqrt(due)).sum(axis=1), np.sqrt(routes * due.sum(axis=1))))
+    speakers = np.count_nonzero(counts, axis=1)
+    fitting = (spoken > 0.6) & (misfit - chance * speakers < 0.1 * routes)
+    misfit += np.where(fitting, 0, 4 * routes * (1 - spoken))
+    return ratio(misfit, chance * (speakers - 1).clip(1))
+
+
 def hot_expert(now: View, usual: View, limits: ConditionSettings) -> Finding | None:
     """One expert has gained far more than any runner-up, in its own layer or in most others."""
     gained = now.rates - usual.rates
@@ -124,7 +144,7 @@ def hot_expert(now: View, usual: View, limits: ConditionSettings) -> Finding | N
     gains[rows, leader] = 0
     runner_up = gains.max(axis=1)
     moved = _at_least_most_layers(runner_up)
-    strength = np.minimum(lead / (limits.contrast * moved + 1e-6), gained[rows, leader] / limits.hot_gain)
+    strength = np.minimum(lead / (MIN_LEAD + limits.contrast * moved), gained[rows, leader] / limits.hot_gain)
     before = usual.rates[rows, leader]
     return Finding(
         (strength > 1) & ~_narrower_input(now, usual, strength > 1),
@@ -167,9 +187,9 @@ def entropy_shift(now: View, usual: View, limits: ConditionSettings) -> Finding 
     limit = floor + np.sqrt(measures.drift(now.rates, usual.rates))
     together = abs(common) > max(_quantile(np.where(np.isnan(shift), np.nan, limit), 0.5), scatter)
     strength = np.abs(shift) / (floor if together else limit + scatter)
-    repetitive = (now.variety < np.minimum(usual.variety, limits.min_variety) / 2) | (
-        (now.variety < USUAL_VARIETY * usual.variety) & (not together)
-    )
+    # A few tokens, over and over, have an entropy of their own.
+    fewer, more = np.minimum(now.variety, usual.variety), np.maximum(now.variety, usual.variety)
+    repetitive = (fewer < np.minimum(limits.min_variety, more / 2)) if together else fewer < USUAL_VARIETY * more
     edge = usual.sharpness + np.sign(shift) * limits.entropy_shift
     return Finding(
         (strength > 1) & ~repetitive,

@@ -93,19 +93,21 @@ class Health:
         self._save()
 
     def describe(self) -> dict[str, Any]:
-        baseline = self.baseline
         return {
             "profile": self.judge.profile,
             "judged": self.judge.judged,
             "retesting": self.retesting,
             "verdicts": [asdict(verdict) for verdict in self.verdicts],
             "snapshot": self._snapshot and str(self._snapshot),
-            "baseline": {
-                "state": "pinned" if baseline.pinned else "ready" if self.judge.ready else "learning",
-                "tokens": round(baseline.tally.tokens.max()),
-                "file": str(self._file[0]) if self._file and "settings" not in self._problems else None,
-                "notes": [*self._problems.values(), *self._foreign()],
-            },
+            "baseline": self.describe_baseline(),
+        }
+
+    def describe_baseline(self) -> dict[str, Any]:
+        return {
+            "state": "pinned" if self.baseline.pinned else "ready" if self.judge.ready else "learning",
+            "tokens": round(self.baseline.tally.tokens.max()),
+            "file": str(self._file[0]) if self._file and "settings" not in self._problems else None,
+            "notes": [*self._problems.values(), *self._foreign()],
         }
 
     def _announce(self) -> None:
@@ -170,7 +172,7 @@ class Health:
         return ["The pinned baseline comes from another checkpoint."] if self.baseline.foreign_to(self.model) else []
 
     def _refuse_if_configured(self) -> None:
-        if self._file:
+        if self.describe_baseline()["file"]:
             raise MoescopeError("the agent's `baseline` setting pins a file; change or remove that setting instead")
 
     @contextmanager

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 Profile = Literal["adaptive", "fixed"]
+FIXED_ONLY = ("gpu_memory", "elbi", "elbi_action", "entropy_nats", "peak_to_mean", "cross_device")
 
 
 class ConditionSettings(BaseModel):
@@ -29,7 +30,7 @@ class ConditionSettings(BaseModel):
     entropy_shift: float = Field(0.5, gt=0, le=10, description="Shift in the log-odds of router entropy.")
     hot_gain: float = Field(0.25, gt=0, le=1, description="Share of all tokens that a hot expert has gained.")
     imbalance_loss: float = Field(0.4, gt=0, le=1, description="Share of its usual spread that a layer has lost.")
-    contrast: float = Field(3.5, ge=1, le=100, description="Times that a fault must exceed what traffic has moved.")
+    contrast: float = Field(3, ge=1, le=100, description="Times that a fault must exceed what traffic has moved.")
     dead_evidence: float = Field(15, gt=0, le=1000, description="Log-odds, in nats, that silent experts are dead.")
     drift_bits: float = Field(0.03, gt=0, le=1, description="Drift, as the mean of layers, that is worth a note.")
     device_elbi: float = Field(0.7, ge=-10, le=1, description="Device ELBI that warns.")

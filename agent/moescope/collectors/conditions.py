@@ -1,0 +1,56 @@
+"""Each engine's verdicts and baseline, and the thresholds that the alert rules share with them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from moescope.collectors.metric import ENGINE, LAYER, Metric, Sample
+from moescope.monitor.engine import Engine
+from moescope.monitor.monitor import Monitor
+from moescope.monitor.thresholds import FIXED_ONLY
+from moescope.monitor.verdict import CONDITIONS
+
+CONDITION = Metric(
+    "moe_condition",
+    "gauge",
+    "1 while the condition holds, else 0. Absent until there are enough tokens to judge.",
+    (*ENGINE, "condition", "severity"),
+)
+DRIFT = Metric("moe_drift_bits", "gauge", "Jensen-Shannon divergence of the load from the baseline.", LAYER)
+DEAD = Metric("moe_dead_experts", "gauge", "Experts whose silence is implausible, over all layers.", ENGINE)
+BASELINE_TOKENS = Metric("moe_baseline_tokens", "gauge", "Tokens behind the baseline.", ENGINE)
+BASELINE_READY = Metric("moe_baseline_ready", "gauge", "1 once the baseline has enough tokens to be used.", ENGINE)
+BASELINE_PINNED = Metric("moe_baseline_pinned", "gauge", "1 if the baseline is pinned, and learns nothing.", ENGINE)
+THRESHOLD = Metric("moe_threshold", "gauge", "A setting under `conditions` that this profile uses.", ("name",))
+
+
+class ConditionsCollector:
+    name = "conditions"
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def collect(self) -> Iterator[Sample]:
+        settings = self._monitor.settings()
+        for name, value in settings.conditions:
+            if settings.profile == "fixed" or name not in FIXED_ONLY:
+                yield THRESHOLD(value, name)
+        for engine in self._monitor.engines:
+            if not engine.stale:
+                yield from _samples(engine)
+
+
+def _samples(engine: Engine) -> Iterator[Sample]:
+    labels, judge = engine.labels, engine.health.judge
+    yield BASELINE_TOKENS(round(judge.baseline.tally.tokens.max()), *labels)
+    yield BASELINE_READY(int(judge.ready), *labels)
+    yield BASELINE_PINNED(int(judge.baseline.pinned), *labels)
+    if not judge.judged:
+        return
+    holding = {verdict.condition for verdict in engine.health.verdicts}
+    for condition, (severity, _) in CONDITIONS.items():
+        yield CONDITION(int(condition in holding), *labels, condition, severity)
+    for layer, bits in zip(engine.model.layers, judge.drift.tolist(), strict=True):
+        yield DRIFT(bits, *labels, str(layer))
+    if judge.ready:
+        yield DEAD(judge.dead, *labels)

@@ -1,0 +1,88 @@
+"""The route that a gateway polls, and those behind `moescope baseline`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from fastapi import APIRouter, Body
+from fastapi.responses import JSONResponse
+
+from moescope.errors import MoescopeError
+from moescope.monitor.baseline import Baseline
+from moescope.routing.files import load_document, read_load_document
+
+if TYPE_CHECKING:
+    from moescope.server.agent import Agent
+
+
+def router(agent: Agent) -> APIRouter:
+    routes = APIRouter(prefix="/api/v1")
+    monitor = agent.monitor
+
+    @routes.head("/gateway", include_in_schema=False)
+    @routes.get("/gateway", responses={503: {"description": "A critical condition holds."}})
+    def gateway(model: str | None = None, engine: str | None = None) -> JSONResponse:
+        """503 while a critical condition holds. Not knowing is 200: a monitor's fault must not take a model away."""
+        with monitor.lock:
+            asked = [
+                found
+                for found in monitor.engines
+                if model in (None, found.labels[0]) and engine in (None, found.labels[1]) and not found.stale
+            ]
+            # An engine that has ended does not speak for the one that replaced it.
+            asked = [found for found in asked if found.ranks] or asked
+            ill = [found for found in asked if found.health.critical]
+            if ill:
+                status = "retesting" if all(found.health.retesting for found in ill) else "critical"
+            else:
+                status = "ok" if any(found.health.judge.judged for found in asked) else "unknown"
+            conditions = [
+                {"model": found.labels[0], "engine": found.labels[1], **asdict(verdict)}
+                for found in ill
+                for verdict in found.health.critical
+            ]
+        body = {"status": status, "conditions": conditions}
+        return JSONResponse(body, 503 if status == "critical" else 200, {"Cache-Control": "no-store"})
+
+    @routes.get("/baseline")
+    def describe(model: str | None = None, engine: str | None = None) -> dict[str, Any]:
+        """The baseline's state."""
+        with monitor.lock:
+            return monitor.find(model, engine).health.describe_baseline()
+
+    @routes.get("/baseline/load")
+    def export(model: str | None = None, engine: str | None = None) -> JSONResponse:
+        """The baseline, as a load file."""
+        with monitor.lock:
+            found = monitor.find(model, engine)
+            baseline = found.health.baseline
+            found.health.judge.require_enough(baseline)
+        return JSONResponse(load_document(baseline.origin or found.model, baseline.tally))
+
+    @routes.put("/baseline")
+    def pin(
+        load: Annotated[dict[str, Any] | None, Body()] = None,
+        model: str | None = None,
+        engine: str | None = None,
+        force: bool = False,
+    ) -> dict[str, Any]:
+        """Pins the load file in the body, or else the present baseline. Another checkpoint's needs `force`."""
+        recording = None if load is None else read_load_document(load)
+        with monitor.lock:
+            found = monitor.find(model, engine)
+            baseline = None if recording is None else Baseline.of(recording, found.model)
+            if baseline and baseline.foreign_to(found.model) and not force:
+                raise MoescopeError("that baseline comes from another checkpoint; give --force to pin it all the same")
+            found.health.pin(baseline)
+            return found.health.describe_baseline()
+
+    @routes.delete("/baseline")
+    def reset(model: str | None = None, engine: str | None = None) -> dict[str, Any]:
+        """Forgets the baseline, pinned or learned."""
+        with monitor.lock:
+            health = monitor.find(model, engine).health
+            health.reset()
+            return health.describe_baseline()
+
+    return routes
