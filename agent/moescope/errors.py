@@ -1,5 +1,10 @@
-"""The one error whose message is written for the user."""
+"""Messages that are written for the user."""
 
 
 class MoescopeError(ValueError):
     """Bad input or an unusable set-up. Commands print the message on one line and exit with status 2."""
+
+
+def printable(text: object) -> str:
+    """Someone's text on one line, with nothing in it that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))

@@ -19,11 +19,11 @@ from pydantic_settings import (
     SettingsError,
 )
 
-from moescope.errors import MoescopeError
+from moescope.errors import MoescopeError, printable
 from moescope.exchange.folder import Folder
 from moescope.monitor.control_settings import Action, ControllerSettings
 from moescope.monitor.thresholds import ConditionSettings, Profile
-from moescope.routing.files.recording import blaming, printable, read_text
+from moescope.routing.files.recording import blaming, read_text
 from moescope.routing.tally import CAPACITY_FACTOR
 
 log = logging.getLogger("moescope")

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from moescope import __version__
-from moescope.errors import MoescopeError
+from moescope.errors import MoescopeError, printable
 
 COMMANDS = {
     "demo": "Show the whole product on one machine.",
@@ -37,7 +37,7 @@ def run_app(app: typer.Typer) -> None:
     try:
         app()
     except MoescopeError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         sys.exit(2)
 
 

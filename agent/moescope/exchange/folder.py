@@ -60,12 +60,19 @@ class Folder:
 
     def has_ended(self, instance: str) -> bool:
         """True only if the rank is gone for good: the kernel frees its lock however it dies, but not if it hangs."""
-        try:
-            with open(os.open(self.lock(instance), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError:
-            return False
+        return is_locked(self.lock(instance)) is False
+
+
+def is_locked(path: Path) -> bool | None:
+    """Whether a process holds this lock file. None if the file cannot be opened."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
         return True
+    except OSError:
+        return None
+    return False
 
 
 def _make(path: Path, mode: int) -> None:

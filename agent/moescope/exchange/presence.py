@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from moescope.errors import MoescopeError
-from moescope.exchange.folder import Folder
+from moescope.exchange.folder import Folder, is_locked
 
 ADDRESS, TOKEN = "address", "token"
 
@@ -30,7 +30,7 @@ class Presence:
 
         self._folder.create_for_agent()
         if self._lock is None or not os.fstat(self._lock.fileno()).st_nlink:
-            lock = open(os.open(self._folder.agent / "lock", os.O_WRONLY | os.O_CREAT, 0o600), "wb")  # noqa: SIM115
+            lock = open(os.open(self._folder.agent / "lock", os.O_WRONLY | os.O_CREAT, 0o644), "wb")  # noqa: SIM115
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -47,6 +47,10 @@ class Presence:
                 (self._folder.agent / ADDRESS).unlink()
             self._lock.close()
             self._lock = None
+
+
+def is_watched(folder: Folder) -> bool:
+    return is_locked(folder.agent / "lock") is True
 
 
 def read_notice(folder: Folder, name: str) -> str | None:

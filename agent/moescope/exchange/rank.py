@@ -40,6 +40,7 @@ class RankState:
     batches: tuple[int, int] = (0, 0)  # the range of batch numbers that are in the folder
     placement: Placement | None = None
     # JSON by topic. "process": see exchange.usage. "error": why recording stopped. "unseen": {"layers", "remedy"}.
+    # "note": a sentence for the page.
     reports: dict[str, Any] = field(default_factory=dict)
 
     def frame(self) -> Frame:

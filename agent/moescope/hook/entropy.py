@@ -55,8 +55,8 @@ class Sampler:
         self._credit = 1.0
         self._samples = 0
 
-    def pick(self, tokens: int) -> Sample | None:
-        share = min(1.0, max(tokens / _EVERY_TOKENS, 1 / _EVERY_STEPS))
+    def pick(self, tokens: int, *, always: bool = False) -> Sample | None:
+        share = 1.0 if always else min(1.0, max(tokens / _EVERY_TOKENS, 1 / _EVERY_STEPS))
         self._credit += share
         if self._credit < 1.0 or not tokens:
             return None

@@ -27,7 +27,9 @@ class Publisher:
     ) -> None:
         self.writer = RankWriter(folder, identity)
         self.rings: list[Ring] = []  # more than one only if the model moved to another device
+        self.on_missed: Callable[[list[int]], None] | None = None  # gets the layers that missed a whole step
         self._folder = folder
+        self._layers = identity.model.layers
         self._experts = identity.model.experts
         self._on_error = on_error
         self._physical = physical
@@ -79,6 +81,11 @@ class Publisher:
             top_k[step] = note.top_k
         tokens = -(-np.einsum("sle->sl", slots.counts[:, :, ROUTED]) // top_k)
         seen = tokens.max(axis=1)
+        scheduled = np.array(
+            [n if note.scheduled is None else note.scheduled for note, n in zip(notes, seen, strict=True)]
+        )
+        if self.on_missed and (missed := (tokens[scheduled > 0] == 0).any(axis=0)).any():
+            self.on_missed(np.compress(missed, self._layers).tolist())
         counts, device_routes = slots.counts[:, :, EXPERTS], None
         if (placement := notes[0].placement) is not None:
             if self._physical:
@@ -98,9 +105,7 @@ class Publisher:
             phase=np.array([note.phase for note in notes], np.int8),
             passes=np.array([note.passes for note in notes]),
             seconds=np.array([note.seconds for note in notes]),
-            scheduled=np.array(
-                [n if note.scheduled is None else note.scheduled for note, n in zip(notes, seen, strict=True)]
-            ),
+            scheduled=scheduled,
             distinct=self._distinct(slots, seen),
             entropy=entropy * weight,
             entropy_weight=(sampled - nonfinite) * weight,

@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -51,18 +52,23 @@ class Recorder:
         slots: int | None = None,
         drops: bool = False,
         scoring: str | None = None,
+        remedy: str = "",
     ) -> None:
         """`slots`: the ids are physical, below this number, and `place` maps them. `drops`: the engine really drops.
 
         `scoring` names a key of hook.entropy.LOG_SCORES, where the model's own does not apply to what `end` gets.
+        `remedy` is logged if a layer turns out to miss whole steps, as it does in a fused kernel.
         """
         self.identity = identity
         self.folder = folder or Folder.at()
         self.paused = False
+        # While it is set, every step is sampled, and it gets the logits and which of their rows are real.
+        self.tap: Callable[[Layers, torch.Tensor | None], None] | None = None
+        self._remedy = remedy
         self._stopped = False
         self._slots = slots
         self._drops = drops
-        self._scoring = scoring or identity.model.scoring
+        self.scoring = scoring or identity.model.scoring
         self._sampler = Sampler(identity.model.experts)
         self._placement: Placement | None = None
         self._forked = False
@@ -83,7 +89,7 @@ class Recorder:
                 self._start(self._ring.device)
             if self._cuda and torch.cuda.is_current_stream_capturing():
                 return None
-            return Step(self._sampler.pick(tokens), self._now() if timed else None)
+            return Step(self._sampler.pick(tokens, always=self.tap is not None), self._now() if timed else None)
         except Exception as error:
             self.fail(error)
             return None
@@ -119,7 +125,10 @@ class Recorder:
                     self._ring.counts[:, DROPPED] += dropped
                 examined = None
                 if step.sample is not None and logits is not None:
-                    examined = self._examine(logits, None if valid is None else valid[step.sample.rows])
+                    real = None if valid is None else valid[step.sample.rows]
+                    examined = self._examine(logits, real)
+                    if tap := self.tap:
+                        tap(logits, real)
                     note.weight = 0.0 if examined is None else step.sample.weight
                 if inputs is not None:
                     if valid is not None:
@@ -149,10 +158,10 @@ class Recorder:
 
     def unseen(self, layers: list[int], remedy: str) -> None:
         """Says, once, which layers bypass the hook and what the user can do about it."""
-        report = {"layers": layers, "remedy": remedy}
-        if layers and self._publisher.writer.reports.get("unseen") != report:
-            log.warning("moescope: cannot see the routing of layers %s. %s", layers, remedy)
-            self.report("unseen", report)
+        known = self._publisher.writer.reports.get("unseen", {"layers": [], "remedy": remedy})
+        if new := sorted(set(layers) - set(known["layers"])):
+            log.warning("moescope: cannot see the routing of layers %s. %s", new, remedy)
+            self.report("unseen", known | {"layers": sorted(known["layers"] + new)})
 
     def fail(self, error: Exception) -> None:
         """Stops recording for good and says why. The engine goes on."""
@@ -185,6 +194,8 @@ class Recorder:
         physical = self._slots is not None
         self._publisher = Publisher(self.folder, self.identity, self.fail, physical=physical, drops=self._drops)
         self._publisher.writer.placement = self._placement
+        if self._remedy:
+            self._publisher.on_missed = lambda layers: self.unseen(layers, self._remedy)
         self._allocate(device)
         # Workers that multiprocessing starts leave without running atexit.
         multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
@@ -198,14 +209,14 @@ class Recorder:
 
     def _examine(self, logits: Layers, valid: torch.Tensor | None) -> torch.Tensor | None:
         if isinstance(logits, torch.Tensor):
-            return examine(logits, valid, self._scoring)
+            return examine(logits, valid, self.scoring)
         device = self._ring.device
         seen = [
             rows if rows.device == device else rows.to(device, non_blocking=True) for rows in logits if rows is not None
         ]
         if not seen:
             return None
-        examined = examine(torch.stack(seen), valid, self._scoring)
+        examined = examine(torch.stack(seen), valid, self.scoring)
         if len(seen) == len(logits):
             return examined
         columns, nothing = iter(examined.unbind(1)), examined.new_zeros(3)

@@ -10,8 +10,9 @@ from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 from moescope import __version__
+from moescope.demo.fault import Fault
 from moescope.errors import MoescopeError
-from moescope.server import control, health, load, metrics, views
+from moescope.server import control, health, load, metrics, placement, views
 from moescope.server.agent import Agent
 from moescope.server.guard import Guard
 
@@ -19,7 +20,7 @@ _PAGE = Path(__file__).with_name("page")
 _REFUSALS = {400: "It cannot be done as asked.", 401: "The token is missing or wrong.", 422: "A value is not valid."}
 
 
-def create_app(agent: Agent) -> FastAPI:
+def create_app(agent: Agent, fault: Fault | None = None) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from outside.
     app = FastAPI(
         title="moescope",
@@ -30,8 +31,11 @@ def create_app(agent: Agent) -> FastAPI:
         responses={status: {"description": text} for status, text in _REFUSALS.items()},
     )
     app.add_middleware(Guard, tokens=lambda: agent.tokens)
-    for part in (metrics, views, health, load, control):
+    for part in (metrics, health, load, placement, control):
         app.include_router(part.router(agent))
+    app.include_router(views.router(agent, fault))
+    if fault is not None:
+        app.include_router(fault.routes())
     app.mount("/page", StaticFiles(directory=_PAGE))
 
     @app.get("/", include_in_schema=False)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
-from fastapi import APIRouter
 
+from moescope.demo.fault import Fault
 from moescope.errors import MoescopeError
 from moescope.server.agent import Agent
 from moescope.server.app import create_app
@@ -22,15 +22,13 @@ log = logging.getLogger("moescope")
 
 
 @contextmanager
-def serving(settings: LiveSettings, more_routes: Callable[[Agent], APIRouter] | None = None) -> Iterator[Agent]:
-    """An agent that answers at `agent.url` until the block ends."""
+def serving(settings: LiveSettings, fault: Fault | None = None) -> Iterator[Agent]:
+    """An agent that answers at `agent.url` until the block ends. The demo gives it a `fault` to switch."""
     with _listener(settings().listen) as listener:
         host, port = listener.getsockname()[:2]
         host = _LOOPBACK.get(host, host)
         agent = Agent(settings, f"http://{f'[{host}]' if ':' in host else host}:{port}")
-        app = create_app(agent)
-        if more_routes is not None:
-            app.include_router(more_routes(agent))
+        app = create_app(agent, fault)
         config = uvicorn.Config(
             app, log_config=None, log_level="warning", access_log=False, lifespan="off", ws="none",
             timeout_graceful_shutdown=2, timeout_keep_alive=75,

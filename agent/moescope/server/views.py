@@ -9,6 +9,7 @@ from fastapi import APIRouter, Response
 from pydantic_core import to_json
 
 from moescope import __version__
+from moescope.demo.fault import Fault
 from moescope.errors import MoescopeError
 from moescope.monitor.engine import Engine
 from moescope.monitor.window import TRENDS
@@ -17,7 +18,7 @@ from moescope.routing.steps import PHASES, Array
 from moescope.server.agent import Agent
 
 
-def router(agent: Agent) -> APIRouter:
+def router(agent: Agent, fault: Fault | None) -> APIRouter:
     routes = APIRouter(prefix="/api/v1")
     monitor = agent.monitor
 
@@ -32,6 +33,7 @@ def router(agent: Agent) -> APIRouter:
                 profile=settings.profile,
                 window_seconds=settings.window_seconds,
                 problems=agent.problems,
+                demo=fault,
                 engines=[_engine(engine) | {"control": agent.control.describe(engine)} for engine in monitor.engines],
                 gpus=agent.gpus.snapshot(),
                 gpu_problem=agent.gpus.problem,
@@ -91,7 +93,7 @@ def _engine(engine: Engine) -> dict[str, Any]:
                 "rank": state.identity.rank,
                 "age_seconds": max(0, engine.now - state.beat),
                 "gpus": state.identity.gpus,
-                **{topic: state.reports.get(topic) for topic in ("process", "error", "unseen")},
+                **{topic: state.reports.get(topic) for topic in ("process", "error", "unseen", "note")},
             }
             for state in engine.ranks
         ],

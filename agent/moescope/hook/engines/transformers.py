@@ -50,7 +50,9 @@ class Watch:
         identity = Identity(
             found.model, "transformers", engine_label("transformers"), version, rank, ranks, gpus=gpu_uuids(devices)
         )
-        self.recorder = Recorder(identity, _counting_device(devices), folder, scoring=found.logits_scoring)
+        self.recorder = Recorder(
+            identity, _counting_device(devices), folder, scoring=found.logits_scoring, remedy=_REMEDY
+        )
         self.recorder.unseen([layer.number for layer in found.layers if not layer.visible], _REMEDY)
         self._owner = rank == 0
         self._pass = _Pass()

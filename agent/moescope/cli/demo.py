@@ -1,0 +1,52 @@
+"""`moescope demo`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from moescope.cli.agent import Auto, Config, Listen, Profile, start_logging, stop_signal
+from moescope.cli.client import Dir
+from moescope.cli.scratch import scratch_folder
+from moescope.errors import MoescopeError
+
+_WINDOW_SECONDS = 15  # Short, so that an injected fault fills the heatmap while one watches.
+
+
+def command(
+    listen: Listen = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Run this transformers model, not a replay.")
+    ] = None,
+    dir: Dir = None,
+    config: Config = None,
+    profile: Profile = None,
+    auto: Auto = None,
+) -> None:
+    """Show the whole product on one machine: a replayed Granite trace, or a real model, on the live page."""
+    from moescope.demo import trace
+    from moescope.demo.fault import Fault
+    from moescope.server.serving import serving
+    from moescope.settings import LiveSettings, load_settings
+
+    start_logging()
+    stop, fault = stop_signal(), Fault(injected=False)
+    flags: dict[str, object] = {"dir": dir, "listen": listen, "profile": profile, "auto": auto}
+    given = load_settings(flags, config)
+    if model is None and "window_seconds" not in given.model_fields_set:
+        flags["window_seconds"] = _WINDOW_SECONDS
+    with scratch_folder(given.dir) as root, serving(LiveSettings(flags | {"dir": root}, config), fault) as agent:
+        print(
+            f"Loading {model}, to run it live." if model else "This is a replay of a recorded Granite trace, in a loop."
+        )
+        print(f"Open {agent.url}/#token={agent.local_token}\nExchange folder: {root}. Ctrl-C stops.", flush=True)
+        try:
+            if model is None:
+                trace.play(agent.monitor.folder, fault, stop)
+            else:
+                from moescope.demo import live
+
+                live.play(model, agent.monitor.folder, fault, stop)
+        except OSError as error:
+            raise MoescopeError(f"cannot write to {root}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""The demo: a real trace or a real model, with a fault that can be injected."""

@@ -1,0 +1,95 @@
+"""Attaches to a program's models with no change to the program. It imports nothing until the program does."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+_TRIED = "_moescope_tried"
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _AfterImport())
+
+
+class _AfterImport:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name in _PATCHES else None
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                try:
+                    _PATCHES[name](module)
+                except Exception as error:
+                    _log(f"this version of {name} is unknown ({error!r})")
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+def _patch_models(module: ModuleType) -> None:
+    from torch.compiler import is_compiling
+
+    base = module.PreTrainedModel
+    call, load = base.__call__, base.from_pretrained.__func__
+
+    def __call__(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            _attach(model)
+        return call(model, *args, **kwargs)
+
+    # A model that is compiled as a whole is never called eagerly, so loading is the one chance to attach to it.
+    @functools.wraps(load)
+    def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
+        loaded = load(cls, *args, **kwargs)
+        _attach(loaded[0] if isinstance(loaded, tuple) else loaded)
+        return loaded
+
+    base.__call__, base.from_pretrained = __call__, classmethod(from_pretrained)
+
+
+def _patch_generation(module: ModuleType) -> None:
+    generate = module.GenerationMixin.generate
+
+    @functools.wraps(generate)
+    def attached(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if _attach(model) and "generate" in vars(model):  # Start again, through the hook's own wrapper.
+            return model.generate(*args, **kwargs)
+        return generate(model, *args, **kwargs)
+
+    module.GenerationMixin.generate = attached
+
+
+def _attach(model: Any) -> bool:
+    """Tries once per model. True if this call attached."""
+    if vars(model).get(_TRIED) == id(model):  # A copy has the mark, with another id.
+        return False
+    try:
+        for part in model.modules():
+            if part is model or hasattr(part, "base_model_prefix"):
+                vars(part)[_TRIED] = id(part)
+        from moescope.hook.attach import attach
+
+        attach(model)
+    except Exception as error:
+        _log(str(error))
+        return False
+    return True
+
+
+def _log(reason: str) -> None:
+    import logging
+
+    logging.getLogger("moescope").warning("moescope: not watching: %s", reason)
+
+
+_PATCHES: dict[str, Callable[[ModuleType], None]] = {
+    "transformers.modeling_utils": _patch_models,
+    "transformers.generation.utils": _patch_generation,
+}
