@@ -1,0 +1,1 @@
+"""Prometheus rules. `python -m alerts` writes them to alerts/rules/."""

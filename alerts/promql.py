@@ -1,0 +1,16 @@
+"""PromQL that the rules and the dashboards share."""
+
+# One agent. On a plain host the first two are empty, and so match each other.
+POD = "namespace, pod, instance"
+ENGINE = "namespace, model, engine"
+ENGINE_IN_POD = f"{POD}, model, engine"
+
+
+def relabelled(series: str, label: str, source: str, pattern: str = "(.+)") -> str:
+    """Copies the pattern's first group from `source` to `label`, in the series where it matches."""
+    return f'label_replace({series}, "{label}", "$1", "{source}", "{pattern}")'
+
+
+def by_host(series: str) -> str:
+    """Adds `host`, on which an agent matches the engine beside it: the pod, or else the address without its port."""
+    return relabelled(relabelled(series, "host", "instance", "(.+):[0-9]+"), "host", "pod")
