@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
-from moescope.errors import MoescopeError
+from moescope.errors import MoescopeError, printable
 
 if TYPE_CHECKING:
     from moescope.cli.plan_files import Layout
@@ -63,7 +63,6 @@ def command(
 ) -> None:
     """Plan which GPU holds which expert. It changes no output and nothing that runs: the engine loads the file."""
     from moescope.cli.plan_files import Layout, read_plan, write_plan
-    from moescope.routing.files.recording import printable
     from moescope.routing.model import MAX_LAYERS
     from moescope_rebalance.placement import plan
 
@@ -81,7 +80,8 @@ def command(
         load = _from_prometheus(prometheus, over or "1h", label or [], model=model, engine=engine)
     else:
         load = _from_agent(Client.find(dir, url), over or "window", model, engine)
-    if not 0 <= dense_layers < (room := MAX_LAYERS - max(load.depth - 1, load.layers[-1])):
+    room = MAX_LAYERS - max(load.depth - 1, load.layers[-1])
+    if not 0 <= dense_layers < room:
         raise MoescopeError(f"--dense-layers must be from 0 to {room - 1}, not {dense_layers}")
     layers, experts = tuple(layer + dense_layers for layer in load.layers), load.counts.shape[1]
 

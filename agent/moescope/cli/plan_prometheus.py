@@ -14,8 +14,7 @@ from urllib.parse import unquote, urlencode, urlsplit
 
 import numpy as np
 
-from moescope.errors import MoescopeError
-from moescope.routing.files.recording import printable
+from moescope.errors import MoescopeError, printable
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
 from moescope.routing.steps import Array
 
@@ -24,7 +23,7 @@ TIMEOUT_SECONDS = 120  # Prometheus' own limit on a query
 
 
 def prometheus_load(url: str, over: str, labels: dict[str, str]) -> tuple[tuple[int, ...], Array]:
-    """The layer numbers and the routes [L, E] in the last `over`, summed over every agent whose series have `labels`."""
+    """The layer numbers and the routes [L, E] in the last `over`, summed over the agents that have `labels`."""
     if not re.fullmatch(r"([0-9]+(ms|[smhdwy]))+", over):
         raise MoescopeError(f"with --prometheus, --over is a duration such as 30m or 6h, not {over!r}")
     for name in labels:

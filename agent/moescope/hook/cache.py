@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from moescope.errors import MoescopeError
-from moescope.hook.cache_memory import allocate, file_mappings, free_bytes, parked, release
+from moescope.hook.cache_memory import allocate, file_mappings, free_bytes, parked, release, trim_heap
 from moescope.hook.cache_weight import CachedWeight
 from moescope.hook.engines.transformers import Watch
 from moescope.hook.engines.transformers_layers import Found, Layer
@@ -139,6 +139,8 @@ class ExpertCache:
         except BaseException:
             self.remove()
             raise
+        trim_heap()
+        self.counters()  # The first filling is no step's.
 
     @classmethod
     def asked(cls, found: Found, size: int | None = None, maximum: int | None = None) -> ExpertCache | None:

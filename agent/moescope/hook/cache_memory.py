@@ -15,6 +15,7 @@ from moescope.errors import MoescopeError
 
 _CGROUP = Path("/sys/fs/cgroup")
 _MAPPING = re.compile(rb"(?ms)^([0-9a-f]+)-([0-9a-f]+) \S+ \S+ \S+ (\d+) .*?^Anonymous: +(\d+).*?^Swap: +(\d+)")
+_ALIGNMENT = 64
 _libc = ctypes.CDLL(None)
 
 
@@ -39,9 +40,10 @@ def parked(weight: torch.Tensor, device: torch.device, mappings: list[range]) ->
     try:
         # Writing before mapping makes a full disk an error here, and not a SIGBUS later.
         with tempfile.TemporaryFile() as file:
+            file.seek(weight.data_ptr() % _ALIGNMENT)
             file.write(weight.view(torch.uint8).numpy().data)
             file.flush()
-            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=weight.dtype).view(weight.shape)
+            return _aligned_like(weight, mmap.mmap(file.fileno(), 0))
     except OSError as error:
         raise MoescopeError(f"cannot park the experts on disk ({error}): set TMPDIR to a folder with room") from None
 
@@ -59,8 +61,18 @@ def allocate(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False):  # An inference tensor could not be refilled outside that mode.
         if device.type != "cpu":
             return torch.empty(like.shape, dtype=like.dtype, device=device)
-        pages = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
-        return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
+        return _aligned_like(like, mmap.mmap(-1, like.data_ptr() % _ALIGNMENT + like.nbytes, flags=mmap.MAP_PRIVATE))
+
+
+def _aligned_like(like: torch.Tensor, pages: mmap.mmap) -> torch.Tensor:
+    # A checkpoint's tensors start anywhere, and a CPU's matrix kernels round differently at another alignment.
+    return torch.frombuffer(pages, dtype=like.dtype, offset=like.data_ptr() % _ALIGNMENT).view(like.shape)
+
+
+def trim_heap() -> None:
+    """glibc keeps freed weights for later use, unless it is told not to."""
+    with suppress(AttributeError):
+        _libc.malloc_trim(0)
 
 
 def free_bytes(device: torch.device, cgroup: Path = _CGROUP) -> int:

@@ -50,14 +50,13 @@ def plan(
     if layers * topology.slots**2 > MAX_WORK:
         most = math.isqrt(MAX_WORK // layers)
         raise MoescopeError(f"a plan for {layers} layers can have up to {most} slots, not {topology.slots}")
-    if current is None or fresh:
-        return Plan.of(loads, current or topology.default(layers, experts), _fresh(loads, topology))
-    new = _revised(loads, topology, current)
-    if current.slots.shape == new.slots.shape:
-        no_worse = current.device_load(loads).max(axis=1) <= new.device_load(loads).max(axis=1) * (1 + EVEN)
-        keep = no_worse & topology.allows(current, experts)
-        new = Placement(np.where(keep[:, None], current.slots, new.slots), devices)
-    return Plan.of(loads, current, new)
+    old = current or topology.default(layers, experts)
+    new = _fresh(loads, topology) if current is None or fresh else _revised(loads, topology, current)
+    if old.slots.shape == new.slots.shape:
+        no_worse = old.device_load(loads).max(axis=1) <= new.device_load(loads).max(axis=1) * (1 + EVEN)
+        keep = no_worse & topology.allows(old, experts)
+        new = Placement(np.where(keep[:, None], old.slots, new.slots), devices)
+    return Plan.of(loads, old, new)
 
 
 def _check(current: Placement, layers: int, experts: int, devices: int) -> None:

@@ -18,7 +18,7 @@ def level(weight: Array, bins: Array, target: Array, moved: Array | None = None)
 
     It prefers items that have `moved` [R, B, s] already, and never puts an item in a bin twice.
     """
-    scale = np.maximum(bin_loads(weight, bins).max(axis=1), np.finfo(float).tiny)
+    scale = np.maximum(bin_loads(weight, bins).max(axis=1), target).clip(np.finfo(float).tiny)
     items = bins.astype(np.int16)
     placed = (lookup(weight, bins) / scale[:, None, None]).astype(np.float32)
     bonus = np.where(True if moved is None else moved, MOVED_BONUS, np.ones(bins.shape)).astype(np.float32)
