@@ -15,6 +15,7 @@ import time
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from moescope.exchange.folder import Folder
 from moescope.exchange.frames import BadFrame, read_frame, write_frame
@@ -50,6 +51,27 @@ class Directive:
     trial: Trial | None = None
     reroutes: bool = False  # the router's settings differ from the last directive's, so cached KV is out of date
     problem: str = ""  # why the agent's orders are being ignored
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a rank reports under the topic "steering"."""
+
+    orders: str  # the id of the last directive
+    digest: str  # of the settings in force
+    actions: tuple[str, ...]  # those of them that are not neutral
+    step: int | None  # the first that ran under that directive, where the engine numbers them
+    error: str  # why that directive left the settings as they were
+    problem: str  # as in the directive
+    refusals: dict[str, str]  # why this rank cannot do an action, or a "dry_run"
+
+    @classmethod
+    def of(cls, report: Any) -> Answer | None:
+        """None for a rank that takes no orders, or whose report makes no sense."""
+        try:
+            return cls(**report | {"actions": tuple(report["actions"]), "refusals": dict(report["refusals"])})
+        except (KeyError, TypeError, ValueError):
+            return None
 
 
 def orders_path(folder: Folder, engine: str, model: str) -> Path:

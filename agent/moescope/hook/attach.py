@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Self
 
 from torch import nn
 
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
+from moescope.hook.cache import ExpertCache
 from moescope.hook.engines.transformers import Watch
-from moescope.hook.engines.transformers_layers import find_layers
+from moescope.hook.engines.transformers_layers import Found, find_layers
+from moescope.hook.engines.transformers_steering import RouterSteering
 
 # By the id of the watched stack. The model's wrappers keep a handle alive, and nothing here keeps the model alive.
 _HANDLES: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
@@ -20,8 +24,10 @@ _HANDLES: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary
 class Handle:
     """The hook on one model."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Watch, remove: Callable[[], None], cache: ExpertCache | None = None) -> None:
         self.watch = watch
+        self.cache = cache
+        self._remove = remove
         vars(watch)["handle"] = self
         weakref.finalize(watch, watch.recorder.close).atexit = False
 
@@ -33,7 +39,7 @@ class Handle:
         """Publishes what is left and restores the model."""
         if _HANDLES.get(id(self.watch.found.stack)) is self:
             del _HANDLES[id(self.watch.found.stack)]
-            self.watch.remove()
+            self._remove()
 
     def __enter__(self) -> Self:
         return self
@@ -42,9 +48,16 @@ class Handle:
         self.detach()
 
 
-def attach(model: nn.Module, dir: str | os.PathLike[str] | None = None) -> Handle:
+def attach(
+    model: nn.Module,
+    dir: str | os.PathLike[str] | None = None,
+    *,
+    cache_size: int | None = None,
+    cache_max: int | None = None,
+) -> Handle:
     """Counts the model's routing into the exchange folder `dir`: by default MOESCOPE_DIR, else the user's own.
 
+    With `cache_size`, only that many experts of each layer stay resident, and it may grow to `cache_max`.
     Attaching again gives the same handle. Raises MoescopeError, a ValueError, for a dense or unsupported model.
     """
     if not isinstance(model, nn.Module):
@@ -56,7 +69,23 @@ def attach(model: nn.Module, dir: str | os.PathLike[str] | None = None) -> Handl
     found = find_layers(model)
     handle = _HANDLES.get(id(found.stack))
     if handle is None:
-        handle = _HANDLES[id(found.stack)] = Handle(Watch(model, found, folder))
+        handle = _HANDLES[id(found.stack)] = _hook(model, found, folder, cache_size, cache_max)
     elif handle.watch.recorder.folder != folder:
         raise MoescopeError(f"the model already publishes to {handle.watch.recorder.folder.root}; detach it first")
+    elif cache_size is not None and cache_size != (handle.cache and handle.cache.initial):
+        raise MoescopeError("the model is already attached without a cache of that size; detach it first")
     return handle
+
+
+def _hook(model: nn.Module, found: Found, folder: Folder, cache_size: int | None, cache_max: int | None) -> Handle:
+    with ExitStack() as undo:  # A part that fails takes the earlier ones with it.
+        if cache := ExpertCache.asked(found, cache_size, cache_max):
+            undo.callback(cache.remove)
+        steering = RouterSteering(found)
+        undo.callback(steering.remove)
+        watch = Watch(model, found, folder)
+        undo.callback(watch.remove)
+        if cache:
+            cache.publish_through(watch)
+        steering.follow_orders(watch, {"cache_size": lambda size: cache.resize(size or cache.initial)} if cache else {})
+        return Handle(watch, undo.pop_all().close, cache)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moescope.exchange.orders import Directive, Trial
+from moescope.exchange.orders import Answer, Directive, Trial
 from moescope.hook.counting import Layers
 from moescope.hook.recorder import Recorder
 from moescope.hook.shadow import Shadow
@@ -51,11 +51,11 @@ class Pilot:
         able = {*(steering.actions if steering else ()), *self._knobs, "dry_run" if select else ""}
         self._refusals = {name: why for name, why in REFUSALS.items() if name not in able} | dict(refusals or {})
         self._shadow: Shadow | None = None
-        self._answer("", None, "")
+        self._answer(Directive("", self.tuning), None, "")
 
     def apply(self, directive: Directive, step: int | None = None) -> None:
         """Call it between steps, outside graphs. `step` is the number of the next one. It never raises."""
-        error = directive.problem
+        error = ""
         try:
             if directive.tuning.digest != self.tuning.digest:
                 self._change(directive.tuning)
@@ -63,7 +63,7 @@ class Pilot:
         except Exception as failure:
             error = _words(failure)
             log.warning("moescope: the old settings stay: %s", error)
-        self._answer(directive.id, step, error)
+        self._answer(directive, step, error)
         self._try(directive.trial)
 
     def _change(self, tuning: Tuning) -> None:
@@ -84,9 +84,10 @@ class Pilot:
         self.tuning = tuning
         self._shadow = None  # Its samples are from other settings.
 
-    def _answer(self, orders: str, step: int | None, error: str) -> None:
-        answer = {"orders": orders, "digest": self.tuning.digest, "actions": self.tuning.actions, "step": step}
-        self._recorder.report("steering", answer | {"error": error, "refusals": self._refusals})
+    def _answer(self, directive: Directive, step: int | None, error: str) -> None:
+        tuning = self.tuning
+        answer = Answer(directive.id, tuning.digest, tuning.actions, step, error, directive.problem, self._refusals)
+        self._recorder.report("steering", vars(answer))
 
     def _try(self, trial: Trial | None) -> None:
         if trial and self._shadow and self._shadow.trial.id == trial.id:

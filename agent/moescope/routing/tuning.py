@@ -57,10 +57,6 @@ class Tuning:
         values = ((name, getattr(self, name)) for name in ACTIONS)
         return tuple(name for name, value in values if value is not None and np.any(value != NEUTRAL[name]))
 
-    @property
-    def changes_outputs(self) -> bool:
-        return any(name in (*ROUTER_ACTIONS, "capacity_factor") for name in self.actions)
-
     @cached_property
     def digest(self) -> str:
         """The same for the same settings, and empty for neutral ones."""
@@ -74,6 +70,18 @@ class Tuning:
 
     def without(self, *names: str) -> Tuning:
         return self.only(*(name for name in ACTIONS if name not in names))
+
+    def taking(self, name: str, other: Tuning, model: Model) -> Tuning:
+        """With `other`'s value of one setting, in the layers that `other` has. The result has the model's layers."""
+        fields = {each: getattr(self, each) for each in ACTIONS} | dict(
+            zip(ROUTER_ACTIONS, self.dense(model), strict=True)
+        )
+        if name in ROUTER_ACTIONS:
+            rows = np.isin(model.layers, other.layers)
+            fields[name][rows] = other.dense(model)[ROUTER_ACTIONS.index(name)][rows]
+        else:
+            fields[name] = getattr(other, name)
+        return Tuning(**fields | {"layers": model.layers})
 
     def dense(self, model: Model) -> tuple[Array, Array, Array]:
         """tau [L], bias [L, E] and cooldown [L] of the model's layers, as new arrays."""
