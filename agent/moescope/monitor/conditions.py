@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from moescope.monitor.departures import View
 from moescope.monitor.thresholds import ConditionSettings
 from moescope.monitor.verdict import Finding
+from moescope.monitor.view import View
 from moescope.routing import measures
 from moescope.routing.measures import layer_mean, ratio
 from moescope.routing.steps import Array
@@ -25,8 +26,8 @@ def router_collapse(now: View, limits: ConditionSettings, held: Array) -> Findin
     spread, variety = now.spread, now.variety
     limit = limits.collapse_spread * np.where(np.isnan(variety), 0.5, np.minimum(variety / PROSE_VARIETY, 1))
     low = spread < limit
-    # A healthy layer may well have one set of experts for all ten digits, but most layers at once do not.
-    kinds = min(FEW_KINDS, limits.min_variety) if low.sum() > max(now.enough.sum() / 2, 1) else limits.min_variety
+    # A healthy layer may well have one expert for all ten digits. It is not so with eight experts, or most layers.
+    kinds = FEW_KINDS if low.sum() > max(now.enough.sum() / 2, 1) else limits.min_variety / min(now.top_k, 3)
     # A collapsed model soon writes one token over and over, which must not clear it.
     still = held & (spread < limits.collapse_spread * (1 + limits.hysteresis))
     return Finding(
@@ -43,6 +44,16 @@ def nonfinite_logits(now: View, limits: ConditionSettings, held: Array) -> Findi
     share = ratio(now.tally.nonfinite, now.tally.sampled)
     layers = _above(share, limits.nonfinite_share, limits, held) & (held | (now.tally.nonfinite >= MIN_NONFINITE))
     return Finding(layers, share, limits.nonfinite_share, "{value:.1%} of tokens have NaN or infinite router logits")
+
+
+def slowed_by_devices(now: View, limits: ConditionSettings, held: Array) -> Finding | None:
+    """A step waits for every layer, so the mean of layers counts. One layer counts if it is twice as uneven."""
+    found = device_imbalance(now, limits, held)
+    if found is None or found.strength is None:
+        return None
+    variation = np.fmax(layer_mean(found.strength), found.strength / 2)
+    layers = found.layers & _above(variation, 1 - limits.device_elbi, limits, held)
+    return replace(found, layers=layers, actionable=variation > 1 - limits.device_elbi_action)
 
 
 def device_imbalance(now: View, limits: ConditionSettings, held: Array) -> Finding | None:
@@ -106,7 +117,7 @@ def many_cross_device(now: View, limits: ConditionSettings, held: Array) -> Find
 
 CRITICAL: dict[str, Rule] = {"router_collapse": router_collapse, "nonfinite_logits": nonfinite_logits}
 ADAPTIVE: dict[str, Rule] = {
-    "device_imbalance": device_imbalance,
+    "device_imbalance": slowed_by_devices,
     "cross_device_share": worse_than_random,
     "overflow": real_drops,
     "cache_misses": cache_misses,
@@ -115,6 +126,7 @@ FIXED: dict[str, Rule] = ADAPTIVE | {
     "entropy_shift": low_entropy,
     "hot_expert": above_the_mean,
     "expert_imbalance": low_elbi,
+    "device_imbalance": device_imbalance,
     "cross_device_share": many_cross_device,
     "overflow": any_overflow,
 }

@@ -7,11 +7,12 @@ import numpy as np
 from moescope.errors import MoescopeError
 from moescope.monitor import conditions
 from moescope.monitor.baseline import Baseline
-from moescope.monitor.departures import DEPARTURES, View
+from moescope.monitor.departures import DEPARTURES
 from moescope.monitor.evidence import BUCKETS, Evidence
 from moescope.monitor.latch import Latch
 from moescope.monitor.thresholds import ConditionSettings, Profile
 from moescope.monitor.verdict import CONDITIONS, Verdict
+from moescope.monitor.view import View
 from moescope.routing import measures
 from moescope.routing.model import Model
 from moescope.routing.steps import Array

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from moescope.monitor.departures import Departure, View
+from moescope.monitor.departures import Departure
 from moescope.monitor.verdict import CONDITIONS, Finding, Verdict, numbers
+from moescope.monitor.view import View
 from moescope.routing.measures import ratio
 from moescope.routing.model import Model
 from moescope.routing.steps import Array

@@ -1,0 +1,79 @@
+"""A window or a reference as the rules see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from moescope.routing import measures
+from moescope.routing.measures import ratio
+from moescope.routing.steps import Array
+from moescope.routing.tally import Tally
+from moescope.routing.variety import RUN_TOKENS
+
+MIN_SAMPLES = 16  # tokens behind an entropy
+USUAL_VARIETY = 0.8  # of the reference's: any less, and repetition may explain a narrower load
+
+
+@dataclass(frozen=True)
+class View:
+    """A tally with the measures that several rules need. Values are NaN in layers with too few tokens."""
+
+    tally: Tally
+    top_k: int
+    enough: Array  # [L] bool
+
+    @cached_property
+    def rates(self) -> Array:
+        """The share of tokens that visit each expert. [L, E]"""
+        return np.asarray(np.divide(self.tally.counts, self.only(self.tally.tokens)[:, None], dtype=np.float32))
+
+    @cached_property
+    def angles(self) -> Array:
+        """The rates, on the scale where sampling moves a rare and a common expert equally. [L, E]"""
+        return np.asarray(np.arcsin(np.sqrt(np.minimum(self.rates, 1))))
+
+    @cached_property
+    def spread(self) -> Array:
+        return measures.spread(self.rates, self.top_k)
+
+    @cached_property
+    def variety(self) -> Array:
+        """Different input tokens in a run, or NaN where the input is not known. [L]"""
+        return ratio(self.tally.distinct, self.tally.inputs) * RUN_TOKENS
+
+    @cached_property
+    def entropy(self) -> Array:
+        known = self.tally.sampled >= MIN_SAMPLES
+        return self.only(np.where(known, ratio(self.tally.entropy, self.tally.entropy_weight), np.nan))
+
+    @cached_property
+    def sharpness(self) -> Array:
+        """Log-odds of the entropy within 0 to ln E. Doubled logits add ln 2 (a sharp router) to ln 4 (a flat one)."""
+        filled = (self.entropy / np.log(max(self.rates.shape[1], 2))).clip(1e-4, 1 - 1e-4)
+        return np.asarray(np.log((1 - filled) / filled))
+
+    def only(self, values: Array) -> Array:
+        return np.where(self.enough, values, np.nan)
+
+
+def load_on(view: View, experts: Array) -> Array:
+    return ratio((view.rates * experts).sum(axis=1), view.rates.sum(axis=1))
+
+
+def at_least_most_layers(moved: Array) -> Array:
+    return np.asarray(np.fmax(moved, quantile(moved, 0.75)))
+
+
+def narrower_input(now: View, usual: View, suspects: Array) -> Array:
+    """Repetition can heat or silence experts, above all in many layers at once. Only the input gives it away."""
+    widespread = suspects.sum() > now.enough.sum() / 4
+    return np.asarray(now.variety < (USUAL_VARIETY if widespread else 0.5) * usual.variety)
+
+
+def quantile(values: Array, share: float) -> float:
+    """One of the known values, never a mean of two: that might lie between a healthy and a faulty layer."""
+    known = np.sort(values[np.isfinite(values)])
+    return float(known[int(share * (len(known) - 1))]) if len(known) else np.nan
