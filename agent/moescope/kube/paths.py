@@ -1,0 +1,7 @@
+"""Where things are mounted in an injected pod. The chart writes the same paths into the agent's settings."""
+
+EXCHANGE = "/run/moescope"
+HOOK = "/opt/moescope-hook"
+HOOK_SITE = f"{HOOK}/site"
+SETTINGS = "/etc/moescope"
+STATE = "/var/lib/moescope"

@@ -1,0 +1,20 @@
+imagePullSecrets: [{name: registry}]
+namespaces: [inference]
+settings:
+  conditions: {device_elbi: 0.6, device_elbi_action: 0.5, baseline_tokens: 20000000}
+baseline: '{"logical_count": [[4000, 3000, 2000, 1000]]}'
+variants:
+  strict: {settings: {profile: fixed}}
+gpu: {visibility: env}
+sidecar: {cpu: 1, port: 9700}
+webhook:
+  namespaceSelector: {matchLabels: {team: inference}}
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: [{operator: Exists}]
+prometheus:
+  labels: {release: monitoring}
+  experts: {pods: labelled}
+  rules: {disabled: [MoePodNotInjected]}
+dashboards: {namespace: inference, annotations: {grafana_folder: MoE}}
+networkPolicy: {enabled: true}
+demo: {enabled: true}

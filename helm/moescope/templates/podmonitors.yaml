@@ -1,0 +1,50 @@
+{{- define "moescope.podMonitor" }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "moescope.name" .root }}{{ .suffix }}
+  namespace: {{ quote .root.Release.Namespace }}
+  labels: {{- include "moescope.monitorLabels" .root | nindent 4 }}
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchLabels:
+      moescope.io/inject: "true"
+      {{- if .labelled }}
+      moescope.io/experts: "true"
+      {{- end }}
+{{- end }}
+
+{{- if include "moescope.operator" . }}
+{{- $prometheus := .Values.prometheus }}
+{{- include "moescope.podMonitor" (dict "root" . "suffix" "") }}
+  sampleLimit: {{ int $prometheus.sampleLimit }}
+  podMetricsEndpoints:
+    - port: moescope
+      path: /metrics
+      interval: {{ $prometheus.interval }}
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: moescope}
+    # A labelled pod without a sidecar becomes one target that is down, which is what MoePodNotInjected looks for.
+    # This needs neither the webhook, whose absence is the usual cause, nor kube-state-metrics.
+    - interval: 60s
+      relabelings:
+        - {action: drop, sourceLabels: [__meta_kubernetes_pod_annotationpresent_moescope_io_injected], regex: "true"}
+        - {action: keep, sourceLabels: [__meta_kubernetes_pod_phase], regex: Running}
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "$1:{{ .Values.sidecar.port }}"}
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[$1]:{{ .Values.sidecar.port }}"}
+        - {action: replace, targetLabel: job, replacement: moescope-uninjected}
+        - {action: labeldrop, regex: container}
+
+{{- if ne $prometheus.experts.pods "none" }}
+{{- include "moescope.podMonitor" (dict "root" . "suffix" "-experts" "labelled" (eq $prometheus.experts.pods "labelled")) }}
+  sampleLimit: {{ int $prometheus.experts.sampleLimit }}
+  podMetricsEndpoints:
+    - port: moescope
+      path: /metrics/experts
+      interval: {{ $prometheus.experts.interval }}
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: moescope-experts}
+{{- end }}
+{{- end }}

@@ -1,0 +1,5 @@
+# Lets the controller correct the router by itself. These actions change the model's outputs: read docs/rebalancing.md.
+# Pods that were created without `steering` need one restart.
+steering: true
+settings:
+  auto: [tau, bias]

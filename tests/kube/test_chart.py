@@ -1,0 +1,208 @@
+"""The chart, rendered and then against a real API server."""
+
+import json
+import os
+import re
+
+import httpx
+import pytest
+import yaml
+
+import moescope
+from helm import schema
+from moescope.kube.manifests import rewrite
+from moescope.kube.sidecar import Options
+from moescope.settings import load_settings
+from tests.support import prometheus
+from tests.support.agent import eventually
+from tests.support.kube import CHART, Refused, deployment, program, render, run
+
+LABEL = {"moescope.io/inject": "true"}
+SCENARIOS = [CHART / "values.yaml", CHART / "values-closed-loop.yaml", *sorted(CHART.glob("ci/*.yaml"))]
+
+
+def of_kind(objects, kind):
+    return [found for found in objects if found["kind"] == kind]
+
+
+def test_the_schema_and_the_versions_are_current():
+    assert schema.PATH.read_text() == schema.rendered(), "run: python -m helm.schema"
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == moescope.__version__
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("image.repository=", "set image.repository"),
+        ("settings.conditions.overflow=5", "overflow"),
+        ("settings.condition.overflow=0", "condition"),
+        ("settings.auto={everything}", "auto"),
+        ("variants.big.settings.profile=strict", "profile"),
+        ("sidecar.memory=64Mi", "memory"),
+        ("baseline=baseline.json", "--set-file"),
+        ("bias=bias.json", "--set-file"),
+        ("prometheus.rules.disabled={Typo}", "no such alert: Typo"),
+        ("webhook.existingSecret=mine", "caBundle"),
+    ],
+)
+def test_a_bad_value_stops_the_install(setting, cause):
+    with pytest.raises(Refused, match=cause):
+        render("--set", setting)
+
+
+def test_each_variant_becomes_settings_that_the_agent_accepts(tmp_path):
+    objects = render("-f", CHART / "ci/everything-values.yaml", values={"variants": {"strict": {"bias": "{}"}}})
+    copies = [found for found in objects if found["metadata"]["name"] == "moescope-settings"]
+    assert [copy["metadata"]["namespace"] for copy in copies] == ["monitoring", "inference"]
+    for name, text in copies[1]["data"].items():
+        (tmp_path / name).write_text(text)
+    default, strict = (load_settings({}, tmp_path / name) for name in ("default.yaml", "strict.yaml"))
+    assert (default.profile, strict.profile) == ("adaptive", "fixed")
+    assert default.conditions == strict.conditions
+    assert strict.conditions.baseline_tokens == 20_000_000
+    assert default.controller.bias_file is None
+    assert {strict.baseline.name, strict.controller.bias_file.name} < copies[1]["data"].keys()
+
+
+def test_rules_and_dashboards_are_the_repositorys_own_and_pass_promtool(tmp_path):
+    objects = render()
+    (rule,) = of_kind(objects, "PrometheusRule")
+    sources = sorted(CHART.glob("rules/*.yaml"))
+    assert rule["spec"]["groups"] == [group for path in sources for group in yaml.safe_load(path.read_text())["groups"]]
+    assert rule["metadata"]["labels"]["release"] == "kube-prometheus-stack"
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rule["spec"]))
+    assert "SUCCESS" in run(prometheus.program("promtool"), "check", "rules", tmp_path / "rules.yaml")
+    maps = [found for found in objects if found["metadata"]["labels"].get("grafana_dashboard") == "1"]
+    texts = {text for found in maps for text in found["data"].values()}
+    assert texts == {path.read_text() for path in CHART.glob("dashboards/*.json")} != set()
+
+
+def test_the_network_policy_closes_the_agents_port_and_no_other():
+    (policy,) = of_kind(render("--set=networkPolicy.enabled=true"), "NetworkPolicy")
+    (anyone,) = [rule for rule in policy["spec"]["ingress"] if "from" not in rule]
+    spans = [range(span["port"], span["endPort"] + 1) for span in anyone["ports"] if span["protocol"] == "TCP"]
+    assert set(range(1, 65536)).difference(*spans) == {9663}
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda path: path.stem)
+def test_every_scenario_and_the_pods_that_it_injects_pass_strict_validation(cluster, crds, scenario):
+    objects = render("-f", scenario)
+    arguments = [
+        argument.removeprefix("--options=")
+        for found in of_kind(objects, "Deployment")
+        for argument in found["spec"]["template"]["spec"]["containers"][0].get("args", ())
+        if argument.startswith("--options=")
+    ]
+    options = Options(**json.loads(arguments[0])) if arguments else Options("moescope:1", scrape_annotations=True)
+    engine = deployment()
+    engine["metadata"]["namespace"] = "inference"
+    objects.append(yaml.safe_load(rewrite(json.dumps(engine), options)[0]))
+    said = cluster.kubectl(
+        "create", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-f-", objects=objects
+    )
+    assert said.count("server dry run") == len(objects)
+
+
+def test_install_inject_upgrade_and_uninstall(cluster, crds):
+    def secrets():
+        found = cluster.get("monitoring", "secrets,mutatingwebhookconfigurations", "-lapp.kubernetes.io/name=moescope")
+        return [item.get("data") or item["webhooks"][0]["clientConfig"]["caBundle"] for item in found["items"]]
+
+    assert "moescope.io/inject" in cluster.install()
+    with cluster.webhook():
+        injected = cluster.pod_of("elsewhere", deployment("labelled", LABEL))
+        untouched = [cluster.pod_of("elsewhere", deployment("unlabelled"))]
+    untouched.append(cluster.pod_of("elsewhere", deployment("webhook-down", LABEL)))
+
+    # The namespace enforces `restricted`, so the pod exists only because what was added passes it.
+    assert [container["name"] for container in injected["spec"]["initContainers"]] == ["moescope-hook", "moescope"]
+    assert injected["status"]["qosClass"] == "Guaranteed"
+    assert "prometheus.io/scrape" not in injected["metadata"]["annotations"]
+    assert untouched[0]["spec"] == untouched[1]["spec"]
+    assert "moescope" not in json.dumps(untouched[0]["spec"])
+
+    before = secrets()
+    cluster.install(namespaces=["inference"], settings={"profile": "fixed"})
+    assert secrets() == before
+    assert cluster.get("inference", "secret/moescope-token")["data"] in before
+    assert "fixed" in cluster.get("inference", "configmap/moescope-settings")["data"]["default.yaml"]
+
+    cluster.helm("uninstall", "moescope")
+    kinds = "configmaps,secrets,services,deployments,podmonitors,prometheusrules,mutatingwebhookconfigurations"
+    assert cluster.kubectl("get", kinds, "-A", "-oname", "-lapp.kubernetes.io/name=moescope") == ""
+
+
+def test_monitors_take_the_labels_that_the_clusters_prometheus_selects(cluster, crds):
+    # Only the selectors matter here, so this CRD stands in for the operator's.
+    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    definition = {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": "prometheuses.monitoring.coreos.com"},
+        "spec": {
+            "group": "monitoring.coreos.com",
+            "scope": "Namespaced",
+            "names": {"kind": "Prometheus", "plural": "prometheuses"},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": anything}],
+        },
+    }
+    spec = {"podMonitorSelector": {"matchLabels": {"release": "kps"}}, "ruleSelector": {}}
+    server = {"apiVersion": "monitoring.coreos.com/v1", "kind": "Prometheus", "metadata": {"name": "p"}, "spec": spec}
+    cluster.kubectl("create", "-f-", objects=[definition])
+    eventually(lambda: cluster.kubectl("create", "-n", "elsewhere", "-f-", objects=[server]))
+    cluster.install()
+    assert len(cluster.get("monitoring", "podmonitors,prometheusrules", "-lrelease=kps")["items"]) == 3
+
+
+def scrape_jobs(monitor, kubeconfig):
+    """What the Prometheus operator makes of a PodMonitor."""
+    meta = "__meta_kubernetes_"
+    for number, endpoint in enumerate(monitor["spec"]["podMetricsEndpoints"]):
+        wanted = {"label_" + re.sub(r"\W", "_", k): v for k, v in monitor["spec"]["selector"]["matchLabels"].items()}
+        wanted |= {"container_port_name": endpoint["port"]} if "port" in endpoint else {}
+        rules = [{"action": "keep", "source_labels": [f"{meta}pod_{k}"], "regex": v} for k, v in wanted.items()]
+        copied = {"pod": "pod_name", "container": "pod_container_name"}
+        rules += [{"source_labels": [meta + source], "target_label": name} for name, source in copied.items()]
+        rules += [{re.sub("L", "_l", key): value for key, value in rule.items()} for rule in endpoint["relabelings"]]
+        yield {
+            "job_name": f"{monitor['metadata']['name']}/{number}",
+            "metrics_path": endpoint.get("path", "/metrics"),
+            "kubernetes_sd_configs": [{"role": "pod", "kubeconfig_file": str(kubeconfig)}],
+            "relabel_configs": rules,
+        }
+
+
+def test_prometheus_finds_both_endpoints_of_injected_pods_and_one_target_for_an_uninjected_one(
+    cluster, tmp_path, monkeypatch
+):
+    # Debian's build has no Kubernetes discovery.
+    monkeypatch.setenv("PATH", os.path.dirname(program("prometheus")), prepend=os.pathsep)
+    port = cluster.agent_port
+    options = Options("moescope:1", port=port)
+    manifests = {
+        "plain": yaml.safe_load(rewrite(json.dumps(deployment()), options)[0]),
+        "chosen": yaml.safe_load(rewrite(json.dumps(deployment(labels={"moescope.io/experts": "true"})), options)[0]),
+        "missed": deployment(labels=LABEL, ports=[{"containerPort": 8000}, {"containerPort": 8001}]),
+    }
+    for name, manifest in manifests.items():
+        pod = {"apiVersion": "v1", "kind": "Pod", **manifest["spec"]["template"]}
+        pod["metadata"]["name"] = name
+        cluster.kubectl("create", "-f-", objects=[pod])
+        status = json.dumps({"status": {"phase": "Running", "podIP": "127.0.0.1"}})
+        cluster.kubectl("patch", "pod", name, "--subresource=status", "-p", status)
+    monitors = of_kind(render(f"--set=sidecar.port={port},prometheus.experts.pods=labelled"), "PodMonitor")
+    jobs = [job for monitor in monitors for job in scrape_jobs(monitor, cluster.config)]
+    expected = [
+        ("moescope", "chosen", f"http://127.0.0.1:{port}/metrics"),
+        ("moescope", "plain", f"http://127.0.0.1:{port}/metrics"),
+        ("moescope-experts", "chosen", f"http://127.0.0.1:{port}/metrics/experts"),
+        ("moescope-uninjected", "missed", f"http://127.0.0.1:{port}/metrics"),
+    ]
+    with prometheus.prometheus(tmp_path, jobs) as query:
+
+        def all_found():
+            targets = httpx.get(f"{query.url}/api/v1/targets", trust_env=False).json()["data"]["activeTargets"]
+            assert sorted((t["labels"]["job"], t["labels"]["pod"], t["scrapeUrl"]) for t in targets) == expected
+            return True
+
+        eventually(all_found)

@@ -1,0 +1,212 @@
+import base64
+import copy
+import json
+import subprocess
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from moescope.errors import MoescopeError
+from moescope.kube.injection import inject, remove
+from moescope.kube.manifests import rewrite
+from moescope.kube.sidecar import Options
+from moescope.kube.webhook import review
+from tests.support.agent import MOESCOPE
+from tests.support.kube import deployment
+
+OPTIONS = Options("registry.example.com/moescope:1", pull_secrets=("ours",), steering=True, scrape_annotations=True)
+HOOK = "/opt/moescope-hook/site"
+FROM_MAP = {"configMapKeyRef": {"name": "paths", "key": "python"}}
+
+
+def pod(spec=None, **options):
+    template = deployment(**options)["spec"]["template"]
+    template["spec"] |= spec or {}
+    return template
+
+
+def env(container):
+    return {entry["name"]: entry.get("value", entry.get("valueFrom")) for entry in container["env"]}
+
+
+@pytest.mark.parametrize(
+    ("original", "expected"),
+    [
+        (pod(), {"PYTHONPATH": HOOK, "VLLM_PLUGINS": None, "MOESCOPE_STEERING": "1"}),
+        (pod(env=[{"name": "PYTHONPATH", "value": "/a:/b"}]), {"PYTHONPATH": f"/a:/b:{HOOK}"}),
+        (pod(env=[{"name": "PYTHONPATH", "value": ""}]), {"PYTHONPATH": HOOK}),
+        (
+            pod(env=[{"name": "PYTHONPATH", "valueFrom": FROM_MAP}]),
+            {"BEFORE_MOESCOPE_PYTHONPATH": FROM_MAP, "PYTHONPATH": f"$(BEFORE_MOESCOPE_PYTHONPATH):{HOOK}"},
+        ),
+        (pod(envFrom=[{"configMapRef": {"name": "all"}}]), {"PYTHONPATH": f"$(PYTHONPATH):{HOOK}"}),
+        (pod(annotations={"moescope.io/pythonpath": "/image"}), {"PYTHONPATH": f"/image:{HOOK}"}),
+        (pod(env=[{"name": "VLLM_PLUGINS", "value": "lora"}]), {"VLLM_PLUGINS": "lora,moescope"}),
+        (pod(env=[{"name": "VLLM_PLUGINS", "value": "moescope"}]), {"VLLM_PLUGINS": "moescope"}),
+        (pod(annotations={"moescope.io/sglang-plugins": "x"}), {"SGLANG_PLUGINS": "x,moescope"}),
+        (pod(annotations={"moescope.io/steering": "false"}), {"MOESCOPE_STEERING": None}),
+        (pod(env=[{"name": "MOESCOPE_ENGINE", "value": "mine"}]), {"MOESCOPE_ENGINE": "mine"}),
+        (
+            pod(labels={"leaderworkerset.sigs.k8s.io/group-key": "abc", "moescope.io/inject": "true"}),
+            {
+                "MOESCOPE_ENGINE": {
+                    "fieldRef": {"fieldPath": "metadata.labels['leaderworkerset.sigs.k8s.io/group-key']"}
+                }
+            },
+        ),
+        (pod({"imagePullSecrets": [{"name": "ours"}], "initContainers": [{"name": "download"}]}), {}),
+    ],
+)
+def test_injection_extends_the_engines_variables_is_idempotent_and_can_be_undone(original, expected):
+    untouched = copy.deepcopy(original)
+    injected, _ = inject(original, OPTIONS)
+    found = env(injected["spec"]["containers"][0])
+    assert {name: found.get(name) for name in expected} == expected
+    assert inject(injected, OPTIONS)[0] == injected
+    assert remove(injected) == original == untouched
+
+
+def test_removal_keeps_what_was_added_to_a_list_since():
+    injected, _ = inject(pod(env=[{"name": "PYTHONPATH", "value": "/a"}]), OPTIONS)
+    injected["spec"]["containers"][0]["env"][0]["value"] += ":/later"
+    assert env(remove(injected)["spec"]["containers"][0]) == {"PYTHONPATH": "/a:/later"}
+
+
+def test_injection_says_what_it_cannot_see():
+    assert "moescope.io/pythonpath" in inject(pod(), OPTIONS)[1][0]
+    scripted = pod(command=["sh", "-c", "PYTHONPATH=/x vllm serve"], env=[{"name": "PYTHONPATH", "value": "/a"}])
+    assert "command sets PYTHONPATH" in inject(scripted, OPTIONS)[1][0]
+
+
+def test_nothing_that_is_added_can_hold_the_pod_back():
+    original = pod({"imagePullSecrets": [{"name": "theirs"}]})
+    spec = inject(original, OPTIONS)[0]["spec"]
+    assert [container.get("restartPolicy") for container in spec["initContainers"]] == [None, "Always"]
+    for container in spec["initContainers"]:
+        assert not [key for key in container if key.endswith("Probe")]
+        assert container["resources"]["requests"] == container["resources"]["limits"]
+        assert "KeyRef" not in json.dumps(container)
+    for volume in spec["volumes"][1:]:
+        if "projected" in volume:
+            assert all(source["optional"] for entry in volume["projected"]["sources"] for source in entry.values())
+        else:
+            assert volume["emptyDir"].keys() == {"medium", "sizeLimit"}
+    assert spec["securityContext"] == original["spec"]["securityContext"]
+    assert spec["imagePullSecrets"] == [{"name": "theirs"}, {"name": "ours"}]
+    assert "moescope-settings" not in [mount["name"] for mount in spec["containers"][0]["volumeMounts"]]
+
+
+def test_a_pods_own_budget_user_and_scrape_annotations_are_respected():
+    spec = {"resources": {"limits": {"cpu": "8"}}, "securityContext": {"runAsUser": 0}}
+    injected, notes = inject(pod(spec, annotations={"prometheus.io/port": "8000"}), replace(OPTIONS, user=None))
+    for container in injected["spec"]["initContainers"]:
+        assert "resources" not in container
+        assert "runAsNonRoot" not in container["securityContext"]
+    assert injected["metadata"]["annotations"]["prometheus.io/port"] == "8000"
+    assert "prometheus.io" in notes[-1]
+
+
+def test_gpus_are_shown_to_the_sidecar_only_on_request():
+    original = pod(resources={"claims": [{"name": "gpus"}]})
+    none, by_env, by_claim = (
+        inject(original, replace(OPTIONS, gpu=gpu))[0]["spec"]["initContainers"][1] for gpu in ("none", "env", "claim")
+    )
+    assert "NVIDIA_VISIBLE_DEVICES" not in env(none)
+    assert env(by_env)["NVIDIA_DRIVER_CAPABILITIES"] == "utility"
+    assert by_claim["resources"]["claims"] == [{"name": "gpus"}]
+
+
+def test_an_annotation_names_the_engine_among_several_containers():
+    original = pod(annotations={"moescope.io/container": "vllm"})
+    original["spec"]["containers"].insert(0, {"name": "proxy"})
+    proxy, engine = inject(original, OPTIONS)[0]["spec"]["containers"]
+    assert proxy == {"name": "proxy"}
+    assert "MOESCOPE_DIR" in env(engine)
+
+
+@pytest.mark.parametrize(
+    ("original", "cause"),
+    [
+        (pod({"containers": [{"name": "a"}, {"name": "b"}]}), "moescope.io/container .* a, b"),
+        (pod(annotations={"moescope.io/container": "typo"}), "one of: vllm"),
+        (pod({"hostNetwork": True}), "hostNetwork"),
+        (pod(ports=[{"containerPort": 9663}]), "already uses port 9663"),
+        (pod(annotations={"moescope.io/port": "80"}), "1024 to 65535"),
+        (pod(annotations={"moescope.io/variant": "../x"}), "variants"),
+        (pod({"volumes": [{"name": "moescope-hook"}]}), "rename it"),
+        (pod(volumeMounts=[{"name": "x", "mountPath": "/opt", "readOnly": True}]), "in the way"),
+        (pod(env=[{"name": "MOESCOPE_DIR", "value": "/x"}]), "MOESCOPE_DIR"),
+    ],
+)
+def test_a_pod_that_injection_could_break_is_refused_and_admitted_untouched(original, cause):
+    with pytest.raises(MoescopeError, match=cause):
+        inject(original, OPTIONS)
+    original["metadata"]["labels"]["moescope.io/inject"] = "true"
+    response = review({"uid": "1", "object": original}, OPTIONS)
+    assert response["allowed"] and "patch" not in response
+    assert "not injected" in response["warnings"][0]
+
+
+def test_the_webhook_patches_exactly_what_inject_does_and_only_once():
+    original = pod(labels={"moescope.io/inject": "true"})
+    patched = copy.deepcopy(original)
+    for change in json.loads(base64.b64decode(review({"uid": "1", "object": original}, OPTIONS)["patch"])):
+        _, part, key = change["path"].split("/")
+        patched[part][key] = change["value"]
+    assert patched == inject(original, OPTIONS)[0]
+    for unwanted in (patched, pod(), None):
+        assert "patch" not in review({"uid": "1", "object": unwanted}, OPTIONS)
+
+
+def test_in_a_file_only_labelled_templates_are_injected_if_there_are_any():
+    service = {"kind": "Service", "metadata": {"name": "vllm"}}
+    engine = deployment(labels={"moescope.io/inject": "true"})
+    documents = [service, {"kind": "List", "items": [deployment("redis"), engine]}]
+    text, notes = rewrite(yaml.safe_dump_all(documents), OPTIONS)
+    first, second = yaml.safe_load_all(text)
+    assert first == service
+    assert ["initContainers" in item["spec"]["template"]["spec"] for item in second["items"]] == [False, True]
+    assert notes[0].startswith("Deployment/vllm: ")
+
+
+def test_text_stays_text_for_kubectl_and_aliases_are_not_shared():
+    text = """
+    kind: Pod
+    metadata: {annotations: {moescope.io/container: a, day: 2026-01-02, time: 12:30, answer: "y", rate: "1e3", sign: =}}
+    spec:
+      containers: [{name: a, env: &env [{name: PYTHONPATH, value: /x}]}, {name: b, env: *env}]
+    """
+    changed, _ = rewrite(text, OPTIONS)
+    for line in ("day: '2026-01-02'", "time: '12:30'", "answer: 'y'", "rate: '1e3'", "sign: '='"):
+        assert line in changed
+    assert env(yaml.safe_load(changed)["spec"]["containers"][1]) == {"PYTHONPATH": "/x"}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "no pod"),
+        ("a: [", "not valid YAML"),
+        ("a: &a [*a]", "not valid YAML"),
+        ("- " * 100_000, "nest"),
+        ("spec: {containers: [1]}", "not a valid pod"),
+        ("{metadata: 1, spec: {containers: []}}", "invalid metadata"),
+        ("{metadata: {labels: {moescope.io/inject: 'false'}}, spec: {containers: []}}", "opts out"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)), "expands"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_bad_manifest_is_refused_with_its_cause(text, cause):
+    with pytest.raises(MoescopeError, match=cause):
+        rewrite(text, OPTIONS)
+
+
+def test_the_command_prints_a_manifest_that_remove_turns_back(tmp_path):
+    (tmp_path / "vllm.yaml").write_text(yaml.safe_dump(deployment()))
+    command = [*MOESCOPE, "inject", "-f"]
+    added = subprocess.run([*command, tmp_path / "vllm.yaml", "--image", "m:1"], capture_output=True, text=True)
+    assert "image: m:1" in added.stdout
+    assert "PYTHONPATH" in added.stderr
+    removed = subprocess.check_output([*command, "-", "--remove"], input=added.stdout, text=True)
+    assert yaml.safe_load(removed) == deployment()
