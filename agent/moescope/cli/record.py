@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from moescope.cli.client import Client, Dir, EngineLabel, Url
-from moescope.errors import MoescopeError
+from moescope.errors import MoescopeError, printable
 
 
 class Dtype(StrEnum):
@@ -38,7 +38,6 @@ def command(
 ) -> None:
     """Save a trace of --model on --prompts, or else a running agent's load. Neither holds any prompt text."""
     from moescope.routing.files import read_load_document, write_load
-    from moescope.routing.files.recording import printable
 
     if prompts is None and out.suffix != ".npz":
         asked = {"model": model, "engine": engine, "over": "window" if window else "total"}

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from moescope.errors import MoescopeError
+from moescope.errors import MoescopeError, printable
 
 
 class Severity(StrEnum):
@@ -43,7 +43,7 @@ def command(
     """Say whether the routing in a file is healthy, what changed, and what to do."""
     from moescope.report.document import report
     from moescope.report.scan import Options
-    from moescope.routing.files.recording import printable, replacing
+    from moescope.routing.files.recording import replacing
     from moescope.settings import load_settings
 
     if (

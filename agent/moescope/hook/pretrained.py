@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from moescope.errors import MoescopeError
-from moescope.routing.files.recording import printable
+from moescope.errors import MoescopeError, printable
 
 if TYPE_CHECKING:
     from moescope.prompts import Prompt

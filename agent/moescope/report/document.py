@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from moescope.errors import MoescopeError
+from moescope.errors import MoescopeError, printable
 from moescope.monitor.baseline import Baseline
 from moescope.report.compare import comparison
 from moescope.report.history import JOINED_WINDOWS
 from moescope.report.scan import CAPACITY_FACTORS, Options, Scan, scan
 from moescope.routing import measures
 from moescope.routing.files import Recording, open_routing
-from moescope.routing.files.recording import blaming, printable
+from moescope.routing.files.recording import blaming
 from moescope.routing.steps import Array
 from moescope_rebalance.placement import plan
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from moescope.monitor.departures import DEPARTURES
 from moescope.monitor.evidence import BUCKETS
 from moescope.monitor.judge import Judge
 from moescope.monitor.verdict import Verdict
@@ -46,6 +47,17 @@ class History:
     def finish(self) -> None:
         self._close_block()
         self._feed()
+        # As a window fills with a collapse, it passes through lesser conditions that are no news beside it.
+        for name in DEPARTURES.keys() & self.episodes.keys():
+            if any(self._explains(held, self.episodes[name]) for held in self.episodes.values()):
+                del self.episodes[name]
+
+    def _explains(self, cause: Episode, effect: Episode) -> bool:
+        if cause.verdict.severity != "critical" or not (cause.tokens and effect.tokens):
+            return False
+        margin = 2 * self._judge.settings.window_tokens
+        during = cause.tokens[0] - margin <= effect.tokens[0] and effect.tokens[1] <= cause.tokens[1] + margin
+        return during and set(effect.verdict.layers) <= set(cause.verdict.layers)
 
     def _close_block(self) -> None:
         if block := self._block:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from moescope.errors import printable
 from moescope.monitor.verdict import numbers
 from moescope.report.document import Document
-from moescope.routing.files.recording import printable
 
 _RANKED = 10
 
@@ -19,7 +19,7 @@ MEASURES: tuple[Column, ...] = (
     ("spread", "Spread", ".2f"),
     ("router_entropy", "Router entropy", ".2f"),
     ("peak_to_mean", "Peak / mean", ".1f"),
-    ("unique_per_window", "In use", ".0f"),
+    ("unique_per_window", "Unique experts", ".0f"),
     ("overflow_modelled", "Overflow", ".1%"),
     ("overflow_dropped", "Dropped", ".1%"),
     ("device_elbi", "Device ELBI", ".2f"),

@@ -62,7 +62,15 @@ def scan(recording: Recording, options: Options, pinned: Baseline | None = None)
     if pinned:
         # One window of mixed traffic differs from the mean of it all, so between files only the wholes can drift.
         history.episodes.pop("drift", None)
-    episodes = {verdict.condition: Episode(verdict) for verdict in whole.verdicts} | history.episodes
+    # The sum of a healthy stretch and a collapsed one looks like a lesser fault.
+    broken = {
+        layer
+        for held in history.episodes.values()
+        if held.verdict.severity == "critical"
+        for layer in held.verdict.layers
+    }
+    overall = {verdict.condition: Episode(verdict) for verdict in whole.verdicts if not broken >= set(verdict.layers)}
+    episodes = overall | history.episodes
     return Scan(
         total,
         [episodes[name] for name in CONDITIONS if name in episodes],

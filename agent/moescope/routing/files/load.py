@@ -43,6 +43,7 @@ _KNOWN_BY = {
 class Load:
     model: Model
     sums: Tally
+    depth: int
     assumed: frozenset[str] = frozenset()
     stepwise: bool = False
 
@@ -103,7 +104,7 @@ def of_counts(values: Array, given: Given, assumed: frozenset[str] = frozenset()
     top_k = given.top_k or max(min(_USUAL_TOP_K, experts // 4, int((routes // counts.max(axis=1)).min())), 1)
     model = checked(Model(given.name, tuple(layers.tolist()), experts, top_k))
     sums = replace(Tally.zeros(len(layers), experts), counts=counts, tokens=np.ceil(routes / top_k))
-    return Load(model, sums, assumed if given.top_k else assumed | {"top_k"})
+    return Load(model, sums, values.shape[-2], assumed if given.top_k else assumed | {"top_k"})
 
 
 def read(path: Path, given: Given) -> Load:
@@ -145,7 +146,7 @@ def read_load_document(document: Any, given: Given | None = None) -> Load:
         if stored.shape != shape or stored.dtype.kind not in "iuf" or not (np.isfinite(stored) & (stored >= 0)).all():
             raise MoescopeError(f"{name} must be numbers from 0 up, of shape {shape}")
         sums[name] = stored.astype(np.float64)
-    return Load(model, Tally(**sums | {"counts": counts[list(model.layers)]}))
+    return Load(model, Tally(**sums | {"counts": counts[list(model.layers)]}), len(counts))
 
 
 def _array(rows: Any, name: str) -> Array:

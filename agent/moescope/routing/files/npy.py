@@ -22,7 +22,7 @@ def read(path: Path, given: Given) -> Recording:
     check_ids(array)
     tokens, layers, top_k = array.shape
     chunk = max(CHUNK_IDS // (layers * top_k), 1)
-    highest = np.zeros(layers, array.dtype)
+    highest = np.full(layers, np.iinfo(array.dtype).min, array.dtype)
     with array.rows() as read_rows:
         for start in range(0, tokens, chunk):
             highest = np.maximum(highest, read_rows(min(chunk, tokens - start)).max(axis=0).max(axis=1))
@@ -32,4 +32,4 @@ def read(path: Path, given: Given) -> Recording:
         raise MoescopeError("no layer has a routed expert; start vLLM with --enable-return-routed-experts")
     model = Model(given.name, routed, given.experts or max(int(highest.max()) + 1, top_k), top_k)
     assumed = frozenset(() if given.experts else ("experts",))
-    return Trace(checked(model), array, columns=routed if len(routed) < layers else None, assumed=assumed)
+    return Trace(checked(model), array, layers, columns=routed if len(routed) < layers else None, assumed=assumed)

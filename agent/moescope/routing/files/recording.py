@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from moescope.errors import MoescopeError
+from moescope.errors import MoescopeError, printable
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS, Model, Parameters
 from moescope.routing.steps import Steps
 from moescope.routing.tally import Tally
@@ -31,6 +31,10 @@ class Recording(Protocol):
     @property
     def tokens(self) -> int:
         """Tokens through the busiest layer."""
+
+    @property
+    def depth(self) -> int:
+        """The model's layers, dense ones included, as far as the file shows them."""
 
     @property
     def stepwise(self) -> bool:
@@ -54,11 +58,6 @@ class Given:
     name: str
     experts: int | None = None
     top_k: int | None = None
-
-
-def printable(text: object) -> str:
-    """Someone's text on one line, with nothing in it that a terminal would obey."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
 
 
 class _BlamedError(MoescopeError):
@@ -110,7 +109,7 @@ def within(what: str, size: int, limit: int) -> int:
 
 
 def read_text(path: Path) -> str:
-    within("bytes of text", path.stat().st_size, MAX_TEXT_BYTES)
+    within("bytes of text", max(path.stat().st_size, 1), MAX_TEXT_BYTES)
     return path.read_text(encoding="utf-8-sig")
 
 

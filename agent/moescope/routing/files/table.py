@@ -25,7 +25,8 @@ _COLUMNS = {
     "count": re.compile(r"(logical|num|n)?(counts?|routes|tokens?|load|hits|value)(count)?"),
 }
 _NUMBER = re.compile(r"[-+]?([.,]?\d[\d.,'\s]*(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
-_NUMBERED = re.compile(r"\D*?(\d{1,9})([.,]0+)?\D*")
+_NUMBERED = re.compile(r"[^\d#(\-\N{MINUS SIGN}][^\d]*(\d{1,9})\D*")  # L7, expert_7, model.layers.7.mlp
+_COMMENT = re.compile(r"```|#(?!N/A|[A-Z/0]+[!?]|#+$)")  # but not a spreadsheet's error, such as #REF!
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,.'\s])\d{3})(?:\1\d{3})*")
 
 
@@ -38,12 +39,11 @@ def read(path: Path, given: Given) -> load.Load:
     start = next((at for at, (_, cells) in enumerate(head) if _holds_numbers(cells)), None)
     if start is None:
         raise MoescopeError("no counts found; give a layer x expert matrix, or rows under `layer,expert,count`")
+    header = None
     if _counts_up(head[start][1]):
-        start += 1
-    # A title has one cell, and a header has one for each expert.
-    header = head[start - 1] if start and sum(map(bool, head[start - 1][1])) > 1 else None
-    if header and start < len(head) and len(header[1]) < len(head[start][1]) - 1:
-        header = None
+        header, start = head[start], start + 1
+    elif start and _heads(head[start - 1][1], head[start][1]):
+        header = head[start - 1]
     if header is None and _looks_listed(head[start:]):
         return _listed(chain(head[start:], rows), [0, 1, 2], 3, given)
     return _matrix(header, [*head[start:], *islice(rows, MAX_LAYERS)], given)
@@ -59,7 +59,7 @@ def _rows(text: str) -> Iterator[Row]:
         filled = (
             (reader.line_num, cells)
             for cells in map(_trimmed, reader)
-            if cells and not (cells[0].startswith("#") and not _named_columns(cells))
+            if cells and not (_COMMENT.match(cells[0]) and not _named_columns(cells))
         )
         head = list(islice(filled, _HEAD_ROWS))
         margin = min((next(at for at, cell in enumerate(cells) if cell) for _, cells in head), default=0)
@@ -77,12 +77,15 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells
 
 
+def _names(what: str, cell: str) -> bool:
+    return bool(_COLUMNS[what].fullmatch(re.sub(r"[\W_]", "", cell).lower()))
+
+
 def _named_columns(cells: list[str]) -> list[int] | None:
     """Where the layer, the expert and the count are, if this is the header of a list."""
     if cells[-1].isdigit():
         return None
-    names = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-    found = [[at for at, name in enumerate(names) if pattern.fullmatch(name)] for pattern in _COLUMNS.values()]
+    found = [[at for at, cell in enumerate(cells) if _names(what, cell)] for what in _COLUMNS]
     if not (found[0] and found[1]):
         return None
     if any(len(places) != 1 for places in found):
@@ -98,13 +101,17 @@ def _holds_numbers(cells: list[str]) -> bool:
 
 def _counts_up(cells: list[str]) -> bool:
     """Whether this is a header of bare expert numbers, as pandas writes."""
-    labelled = not _NUMBER.fullmatch(cells[0])
-    if labelled and _NUMBERED.fullmatch(cells[0]):
-        return False
-    numbers = set(cells[labelled:])
-    if labelled:
-        return any(numbers == {str(first + n) for n in range(len(cells) - 1)} for first in (0, 1))
-    return len(cells) > 3 and cells == [str(n) for n in range(len(cells))]
+    if any(_names(what, cell) for cell in cells for what in ("layer", "expert")):
+        return True
+    numbers = [_number(cell) for cell in cells]
+    if numbers[0] is None:
+        return any(set(numbers[1:]) == set(range(first, first + len(cells) - 1)) for first in (0, 1))
+    return len(cells) > 3 and numbers == list(range(len(cells)))
+
+
+def _heads(above: list[str], cells: list[str]) -> bool:
+    """Whether the row above the counts is their header. A title may have a comma or two, but is much shorter."""
+    return len(above) >= max(len(cells) - 1, 2) or sum(_number(cell) is not None for cell in above) > 2
 
 
 def _looks_listed(rows: list[Row]) -> bool:
@@ -112,7 +119,7 @@ def _looks_listed(rows: list[Row]) -> bool:
     if len(rows) < 2 or any(len(cells) != 3 for _, cells in rows):
         return False
     (_, first), (_, second) = rows[:2]
-    return first[0] == second[0] and (first[1], second[1]) == ("0", "1")
+    return first[0] == second[0] and (_number(first[1]), _number(second[1])) == (0, 1)
 
 
 def _listed(rows: Iterable[Row], columns: list[int], width: int, given: Given) -> load.Load:
@@ -123,7 +130,7 @@ def _listed(rows: Iterable[Row], columns: list[int], width: int, given: Given) -
     for line, cells in rows:
         if not max(columns) < len(cells) <= width:
             raise MoescopeError(f"line {line} has {len(cells)} cells, but the header has {width}")
-        if _NUMBERED.fullmatch(cells[columns[0]]) is None and _named_columns(cells) == columns:
+        if not cells[columns[0]].isdigit() and _named_columns(cells) == columns:
             continue  # The header again, where files were joined.
         layer = _index(cells[columns[0]], "layer", MAX_LAYERS, line)
         expert = _index(cells[columns[1]], "expert", given.experts or MAX_EXPERTS, line)
@@ -141,55 +148,76 @@ def _listed(rows: Iterable[Row], columns: list[int], width: int, given: Given) -
 def _matrix(header: Row | None, rows: list[Row], given: Given) -> load.Load:
     within("rows of counts", len(rows), MAX_LAYERS)
     first_line, first = rows[0]
-    width = len(first)
-    for line, cells in rows:
-        if len(cells) != width:
-            raise MoescopeError(f"ragged rows: line {line} has {len(cells)} cells, but line {first_line} has {width}")
-    names = header[1] if header else []
-    if names and len(names) not in (width, width - 1):
-        raise MoescopeError(f"ragged rows: the header has {len(names)} cells, but line {first_line} has {width}")
-    if names:
-        labelled = len(names) < width or not _NUMBERED.fullmatch(names[0])
-    else:
-        labelled = all(_NUMBERED.fullmatch(cells[0]) and not _NUMBER.fullmatch(cells[0]) for _, cells in rows)
-    numbers = _Counts()
-    values = np.array([[numbers.read(cell, line) for cell in cells[labelled:]] for line, cells in rows])
-    numbers.check()
     if header:
-        values = values[:, _expert_order(names[len(names) - values.shape[1] :], header[0])]
-    elif not labelled and len(rows) > 2 and (np.diff(values[:, 0]) == 1).all() and np.ptp(values.sum(axis=1)):
+        label, columns = _layout(*header, len(first))
+        needed, width = max(label or 0, *columns) + 1, max(len(header[1]), max(columns) + 1)
+    else:
+        label = (
+            0 if all(_NUMBERED.fullmatch(cells[0]) and not _NUMBER.fullmatch(cells[0]) for _, cells in rows) else None
+        )
+        needed = width = len(first)
+        columns = list(range(label is not None, width))
+    for line, cells in rows:
+        if not needed <= len(cells) <= width:
+            model = "the header" if header else f"line {first_line}"
+            raise MoescopeError(f"ragged rows: line {line} has {len(cells)} cells, but {model} has {width}")
+    numbers = _Counts()
+    values = np.array([[numbers.read(cells[column], line) for column in columns] for line, cells in rows])
+    numbers.check()
+    if label is not None:
+        layers = [_index(cells[label], "layer", MAX_LAYERS, line) for line, cells in rows]
+    elif not header and len(rows) > 2 and (np.diff(values[:, 0]) == 1).all() and np.ptp(values.sum(axis=1)):
         raise MoescopeError("the first column may be layer numbers or counts; add a header such as `layer,0,1,...`")
-    layers = [_index(cells[0], "layer", MAX_LAYERS, line) for line, cells in rows] if labelled else range(len(rows))
+    else:
+        layers = list(range(len(rows)))
     if len(set(layers)) < len(rows):
         raise MoescopeError("a layer has more than one row; to add rows up, write them as `layer,expert,count`")
-    counts = np.zeros((max(layers) + 1, values.shape[1]))
+    counts = np.zeros((max(layers) + 1, len(columns)))
     counts[layers] = values
     return load.of_counts(counts, given)
 
 
-def _expert_order(names: list[str], line: int) -> list[int]:
-    numbers = [_index(name, "expert", MAX_EXPERTS + 1, line) for name in names]
-    if min(numbers) > 1 or sorted(numbers) != list(range(min(numbers), min(numbers) + len(numbers))):
-        raise MoescopeError(f"line {line}: the header must name every expert once, from 0 up")
-    return sorted(range(len(numbers)), key=numbers.__getitem__)
+def _layout(line: int, names: list[str], width: int) -> tuple[int | None, list[int]]:
+    """The column of layer numbers, if any, and the experts' columns in order. Others, such as totals, are left out."""
+    if _names("expert", names[0]) or all(re.match(r"l(ayer)?[\W_]*\d", name.lower()) for name in names[1:]):
+        raise MoescopeError(f"line {line}: the columns are layers; transpose the table, so that each row is a layer")
+    if len(names) == width - 1 and _number(names[0]) is not None:  # R writes no heading over the rows' names.
+        names = ["", *names]
+    numbers = {column: number for column, name in enumerate(names) if (number := _number(name)) is not None}
+    lowest = min(min(numbers.values(), default=0), 1)
+    if not numbers or sorted(numbers.values()) != list(range(lowest, lowest + len(numbers))):
+        raise MoescopeError(f"line {line}: a header must number every expert once, as in `layer,0,1,...`")
+    named = (column for column, name in enumerate(names) if _names("layer", name))
+    return next(named, None if 0 in numbers else 0), sorted(numbers, key=numbers.__getitem__)
+
+
+def _number(cell: str) -> int | None:
+    """The number of a layer or an expert, written as `7`, `7.0`, `7e0` or `expert_7`."""
+    try:
+        value = float(cell.replace(",", "."))
+    except ValueError:
+        found = _NUMBERED.fullmatch(cell)
+        return int(found[1]) if found else None
+    return int(value) if value >= 0 and value.is_integer() else None
 
 
 def _index(cell: str, what: str, limit: int, line: int) -> int:
-    """The number in `7`, `7.0`, `L7` or `expert_7`."""
-    found = _NUMBERED.fullmatch(cell)
-    if not found or cell.startswith(("-", "\N{MINUS SIGN}", "(")):
-        raise MoescopeError(f"line {line}: {cell!r:.40} is no {what} number; remove totals, notes and other columns")
-    if int(found[1]) >= limit:
-        raise MoescopeError(f"line {line}: {what} {found[1]} is beyond the limit of {limit - 1:,}")
-    return int(found[1])
+    if (number := _number(cell)) is None:
+        raise MoescopeError(f"line {line}: {cell!r:.40} is no {what} number; remove rows of totals and notes")
+    if number >= limit:
+        raise MoescopeError(f"line {line}: {what} {cell:.40} is beyond the limit of {limit - 1:,}")
+    return number
 
 
 class _Counts:
-    """Reads counts in the ways that spreadsheets write them. `1.000` is 1 only if no count lacks the decimals."""
+    """Reads counts in the ways that spreadsheets write them.
+
+    `12.000` is 12 only if every count has decimals, and `12,000` is twelve thousand only if some count has none.
+    """
 
     def __init__(self) -> None:
         self._plain = False
-        self._doubtful: tuple[int, str] | None = None
+        self._doubtful: dict[str, tuple[int, str]] = {}  # by the mark before three digits
 
     def read(self, cell: str, line: int) -> float:
         if cell.isascii() and cell.isdigit():
@@ -198,10 +226,11 @@ class _Counts:
         text = cell
         if grouped := _GROUPED.fullmatch(cell):
             mark = grouped[1]
-            if mark in ".," and cell.count(mark) == 1 and (mark == "." or cell.endswith("000")):
-                self._doubtful = self._doubtful or (line, cell)
-            else:
-                self._plain, text = True, cell.replace(mark, "")
+            doubtful = cell.count(mark) == 1 and (mark == "." or cell.endswith(",000"))
+            if doubtful:
+                self._doubtful.setdefault(mark, (line, cell))
+            self._plain |= not doubtful
+            text = cell if doubtful and mark == "." else cell.replace(mark, "")
         try:
             value = float(text.replace(",", "."))
         except ValueError:
@@ -211,6 +240,5 @@ class _Counts:
         return value
 
     def check(self) -> None:
-        if self._plain and self._doubtful:
-            line, cell = self._doubtful
-            raise MoescopeError(f"line {line}: {cell!r} may be thousands or a decimal; save counts without separators")
+        if doubt := self._doubtful.get("." if self._plain else ","):
+            raise MoescopeError("line {}: {!r} may be thousands or a decimal; save plain counts".format(*doubt))

@@ -51,6 +51,7 @@ class Routes:
 class Trace:
     model: Model
     ids: Stored
+    depth: int
     entropy: Stored | None = None
     first: Stored | None = None
     columns: tuple[int, ...] | None = None  # of `ids`, one for each of the model's layers; None for all, in order
@@ -183,6 +184,7 @@ def read(path: Path) -> Trace:
     return Trace(
         checked(model),
         ids,
+        model.layers[-1] + 1,
         _per_token(path, "entropy", (tokens, layers), "f") if "entropy" in names else None,
         _per_token(path, "first", (tokens,), "b") if "first" in names else None,
         None if numbers == sorted(numbers) else tuple(np.argsort(numbers).tolist()),

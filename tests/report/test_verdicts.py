@@ -1,0 +1,145 @@
+import json
+
+import numpy as np
+import pytest
+
+from moescope.routing.files import Routes, write_trace
+from tests.support.commands import moescope, refusal, reported
+from tests.support.traffic import Router, collapsed, heated, silenced, with_nan
+
+ROUTER = Router(6, 32, 4)
+HEALTHY = ROUTER.traffic(8192)
+RANDOM = np.random.default_rng(0)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def saved(stream, name="run.npz"):
+        write_trace(tmp_path / name, stream.model, [Routes(stream.ids, stream.entropy)])
+        return tmp_path / name
+
+    return saved
+
+
+def faults(report):
+    return {held["condition"]: held["layers"] for held in report["conditions"] if held["severity"] != "info"}
+
+
+FAULTS = {
+    "router_collapse": lambda stream: collapsed(stream, 3),
+    "nonfinite_logits": lambda stream: with_nan(stream, 3),
+    "hot_expert": lambda stream: heated(stream, 3, HEALTHY.tally().counts[3].argmin(), RANDOM, 0.5),
+    "dead_experts": lambda stream: silenced(stream, 3, np.argsort(HEALTHY.tally().counts[3])[14:16], RANDOM),
+}
+
+
+@pytest.mark.parametrize("repeats", [1, 11], ids=["short", "long"])
+@pytest.mark.parametrize("condition", FAULTS)
+def test_a_fault_that_ends_before_the_trace_does_is_reported_with_its_place(saved, condition, repeats):
+    before = sum([HEALTHY] * repeats, HEALTHY[:700])
+    report = reported(saved(before + FAULTS[condition](HEALTHY[:4096]) + before))
+    assert faults(report) == {condition: [3]}
+    first, last = report["conditions"][0]["tokens"]
+    assert len(before) < first <= len(before) + 4096 + 2048
+    assert first <= last <= len(before) + 4096 + 9 * 2048
+    assert any("long trace" in note for note in report["notes"]) == (repeats > 1)
+
+
+def test_a_fault_that_is_there_from_the_start_shows_against_a_baseline(saved):
+    run = saved(FAULTS["dead_experts"](HEALTHY))
+    assert faults(reported(run)) == {}
+    report = reported(run, "--baseline", saved(HEALTHY, "before.npz"))
+    assert faults(report) == {"dead_experts": [3]}
+    moved = report["comparison"]
+    assert moved["layers"][0]["layer"] == 3
+    assert {(row["layer"], row["expert"], row["share"]) for row in moved["experts"][:2]} == {
+        (3, expert, 0) for expert in report["conditions"][0]["experts"]
+    }
+
+
+def test_drift_is_the_jensen_shannon_divergence_and_other_traffic_is_only_a_note(saved):
+    other = Router(6, 32, 4).traffic(8192, kind=1)
+    arguments = saved(other), "--baseline", saved(HEALTHY, "before.npz")
+    report = reported(*arguments)
+    p, q = (stream.tally().counts / (4 * 8192) for stream in (other, HEALTHY))
+    bits = sum((side * np.log2(2 * side / (p + q))).sum(axis=1) for side in (p, q)) / 2
+    assert [row["drift_bits"] for row in report["layers"]] == pytest.approx(bits)
+    assert [row["layer"] for row in report["comparison"]["layers"]] == np.argsort(-bits).tolist()
+    assert [(held["condition"], held["severity"]) for held in report["conditions"]] == [("drift", "info")]
+    assert [moescope("report", *arguments, "--fail-on", level).status for level in ("info", "warning")] == [1, 0]
+
+
+def test_mixed_traffic_does_not_drift_from_itself(saved):
+    run = saved(HEALTHY + ROUTER.traffic(4096, kind=1) + ROUTER.traffic(4096, kind=2))
+    report = reported(run, "--baseline", run)
+    assert (report["conditions"], report["comparison"]["drift_bits"], report["comparison"]["experts"]) == ([], 0, [])
+
+
+def test_the_same_tokens_show_routes_that_changed_even_where_the_counts_did_not(tmp_path):
+    first, ids = RANDOM.random(8192) < 0.5, HEALTHY.ids.copy()
+    ids[:, 2] = ids[::-1, 2]
+    for name, routes in {
+        "a": Routes(HEALTHY.ids, None, first),
+        "b": Routes(ids, None, first),
+        "c": Routes(ids, None, ~first),
+    }.items():
+        write_trace(tmp_path / name, HEALTHY.model, [routes])
+    moved = reported(tmp_path / "b", "--baseline", tmp_path / "a")["comparison"]
+    changed = np.mean([len(set(new) - set(old)) for new, old in zip(ids[:, 2], HEALTHY.ids[:, 2], strict=True)]) / 4
+    assert {row["layer"]: row["rerouted"] for row in moved["layers"] if row["rerouted"]} == {2: pytest.approx(changed)}
+    assert moved["drift_bits"] == 0
+    assert "rerouted" not in reported(tmp_path / "c", "--baseline", tmp_path / "a")["comparison"]
+
+
+def test_the_gate_fails_at_its_severity_and_above_and_only_when_asked(saved):
+    good, bad = saved(HEALTHY, "good.npz"), saved(collapsed(HEALTHY, 3))
+    assert moescope("report", bad).status == 0
+    for level in ("warning", "critical"):
+        assert moescope("report", good, "--fail-on", level).status == 0
+        result = moescope("report", bad, "--fail-on", level, "--json")
+        assert (result.status, result.err) == (1, "Failed on router_collapse\n")
+        assert faults(json.loads(result.out)) == {"router_collapse": [3]}
+
+
+def test_too_few_tokens_get_no_verdict_and_the_report_says_so(saved):
+    short = saved(HEALTHY[:150])
+    report = reported(short, "--profile", "fixed")
+    assert (report["judged"], report["conditions"]) == (False, [])
+    assert "Too few tokens to judge" in moescope("report", short).out
+    gate = moescope("report", short, "--fail-on", "warning")
+    assert (gate.status, "Too few tokens" in gate.err) == (0, True)
+    assert moescope("report", short, "--require-verdict").status == 1
+
+
+def test_the_agents_settings_decide_the_verdict(saved, tmp_path):
+    run = saved(HEALTHY)
+    assert "expert_imbalance" in faults(reported(run, "--profile", "fixed"))
+    (tmp_path / "settings.yaml").write_text("profile: fixed\nconditions: {elbi: -5}\n")
+    report = reported(run, "--config", tmp_path / "settings.yaml")
+    assert (report["profile"], "expert_imbalance" in faults(report)) == ("fixed", False)
+
+
+def test_devices_are_judged_only_when_given(saved):
+    ranks = np.argsort(np.argsort(-HEALTHY.tally().counts, axis=1), axis=1)
+    run = saved(HEALTHY.routed(ranks[np.arange(6)[:, None], HEALTHY.ids]))
+    assert faults(reported(run)) == {}
+    report = reported(run, "--devices", 8)
+    assert list(faults(report)) == ["device_imbalance"]
+    assert [(row["devices"], row["worthwhile"]) for row in report["placements"]] == [(8, True)]
+
+
+def test_bare_counts_give_only_what_they_support_and_a_collapse_still_shows(saved, tmp_path):
+    load = tmp_path / "load.json"
+    load.write_text(json.dumps({"logical_count": [[0] * 32, *collapsed(HEALTHY, 3).tally().counts.tolist()]}))
+    report = reported(load)
+    assert faults(report) == {"router_collapse": [4]}
+    assert not {"spread", "tokens", "router_entropy", "overflow_modelled"} & report["layers"][0].keys()
+    assert not {"cache_miss_curve", "activation_ratios", "tokens"} & report.keys()
+    assert reported(load, "--top-k", 4)["layers"][3]["spread"] == pytest.approx(0)
+    compared = reported(load, "--baseline", saved(HEALTHY))
+    assert (compared["tokens"], compared["comparison"]["layers"][0]["layer"]) == (8192, 4)
+
+
+def test_a_baseline_of_another_model_is_refused(saved):
+    other = saved(Router(5, 32, 4).traffic(100), "other.npz")
+    assert "other.npz: the baseline has 5 layers" in refusal("report", saved(HEALTHY), "--baseline", other)
