@@ -1,0 +1,121 @@
+"""Where a vLLM worker stands in its engine: which tokens it owns, and which experts sit on which GPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from moescope.hook.facts import engine_label
+from moescope.routing.placement import Placement
+
+
+@dataclass(frozen=True)
+class Position:
+    """Tensor-parallel ranks route the same tokens, so the first owns them, unless each routes one shard of them."""
+
+    rank: int = 0  # over all data-parallel replicas
+    ranks: int = 1
+    replica: int = 0
+    stage: int = 0
+    stages: int = 1
+    shard: int = 0  # the tensor-parallel rank
+    shards: int = 1  # of a replica's tokens: 1 without sequence parallelism
+    home: int | None = None
+
+    @classmethod
+    def of(cls, parallel: Any, rank: int, moe: Any) -> Position:
+        """From vLLM's ParallelConfig, the worker's rank in its replica, and a layer's FusedMoEParallelConfig."""
+        tensor, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        stage_size = tensor * getattr(parallel, "prefill_context_parallel_size", 1)
+        size = stage_size * stages
+        rank %= size
+        shards = moe.sp_size if moe else 1
+        return cls(
+            rank=parallel.data_parallel_rank * size + rank,
+            ranks=parallel.data_parallel_size * size,
+            replica=parallel.data_parallel_rank,
+            stage=rank // stage_size,
+            stages=stages,
+            shard=rank % stage_size,
+            shards=shards,
+            # Tokens that several GPUs hold have no one home.
+            home=moe.ep_rank if moe and moe.use_ep and shards == stage_size else None,
+        )
+
+    @property
+    def owns_tokens(self) -> bool:
+        return self.shard < self.shards
+
+    @property
+    def leads(self) -> bool:
+        """The one rank of each scheduler that times its steps."""
+        return self.shard == self.stage == 0
+
+    def share(self, batch: int) -> range:
+        """This rank's rows of its replica's batch. vLLM pads the last shards to the size of the first."""
+        size = -(-batch // self.shards)
+        return range(batch)[self.shard * size : (self.shard + 1) * size]
+
+    def own_rows(self, rows: int, batches: Sequence[int]) -> slice:
+        """This rank's among the rows that its router sees, when the replicas run padded batches of these sizes.
+
+        Depending on the kernel, a router sees this rank's shard, its replica's batch, or all shards of all replicas.
+        """
+        sizes = [-(-batch // self.shards) for batch in batches]
+        own, start = self.share(batches[self.replica]), 0
+        if rows == sum(sizes) * self.shards:
+            start = sum(sizes[: self.replica]) * self.shards + own.start
+        elif rows > sizes[self.replica]:
+            start = own.start
+        return slice(start, start + len(own))
+
+
+def label(parallel: Any) -> str:
+    """`vllm`, or `vllm@` and the first machine's address where ranks run on several, which all of them know."""
+    if parallel.nnodes > 1:
+        return engine_label(f"vllm@{parallel.master_addr}")
+    if parallel.data_parallel_size > max(parallel.data_parallel_size_local, 1):
+        return engine_label(f"vllm@{parallel.data_parallel_master_ip}")
+    return engine_label("vllm")
+
+
+def follow_placement(runners: Sequence[Any], balancer: Any, place: Callable[[Placement], None]) -> None:
+    """Calls `place` with the placement of these MoERunners' experts, now and after each move by vLLM's EplbState."""
+    config = runners[0].moe_config
+    devices, experts = config.moe_parallel_config.ep_size, config.num_logical_experts
+    if devices == 1 or config.num_experts < experts:  # In the second case, constants stand in for some experts.
+        return
+    for state in balancer.model_states.values() if balancer else ():
+        if runners[0] in (balanced := list(state.model.moe_layers)):
+            _follow_moves(state, [balanced.index(runner) for runner in runners], devices, place)
+            return
+    placement = Placement.in_order(len(runners), experts, devices)
+    if runners[0].expert_placement_strategy == "round_robin":
+        dealt = np.arange(placement.slots.shape[1]).reshape(-1, devices).T.ravel()
+        placement = Placement(np.tile(np.where(dealt < experts, dealt, -1), (len(runners), 1)), devices)
+    place(placement)
+
+
+def _follow_moves(state: Any, rows: list[int], devices: int, place: Callable[[Placement], None]) -> None:
+    slots = state.physical_to_logical_map.cpu().numpy().copy()
+    place(Placement(slots[rows], devices))
+
+    def follow(commit: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(commit)
+        def committing(self: Any, new_physical_to_logical_map: Any, *args: Any, **kwargs: Any) -> None:
+            commit(self, new_physical_to_logical_map, *args, **kwargs)
+            layer = kwargs.get("layer", args[0] if args else slice(None))
+            # The new map is still on the host here, so reading it waits for nothing.
+            if self is state and new_physical_to_logical_map.shape == slots[layer].shape:
+                slots[layer] = new_physical_to_logical_map.tolist()
+                place(Placement(slots[rows], devices))
+
+        return committing
+
+    # On the class, since its instances have slots.
+    for name in ("_commit_eplb_maps", "_commit_eplb_maps_for_layer"):
+        setattr(type(state), name, follow(getattr(type(state), name)))

@@ -1,0 +1,88 @@
+"""A decoder with random weights that is hooked as vLLM's and SGLang's are, and replayed with no Python in its layers."""
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import linear, rms_norm, silu
+
+from moescope.exchange.rank import Identity
+from moescope.hook.recorder import Recorder
+from moescope.hook.staging import Staging
+from moescope.routing.model import Model
+from moescope.routing.steps import DECODE
+
+
+def facts(layers=3, experts=16, top_k=2):
+    return Model("random", tuple(range(layers)), experts, top_k)
+
+
+def staged(folder, model, device="cpu", max_tokens=64, **options):
+    device = torch.device(device)
+    recorder = Recorder(Identity(model, "vllm", "vllm"), device, folder)
+    return recorder, Staging(recorder, max_tokens, device, **options)
+
+
+class Decoder:
+    """Projections of attention's size, then routed experts. All layers share weights but the router's, to save memory."""
+
+    def __init__(self, model, device, hidden=32, width=16, dtype=torch.float32):
+        random = torch.Generator(device).manual_seed(0)
+
+        def weights(*shape):
+            return torch.randn(shape, generator=random, device=device, dtype=dtype) * shape[-1] ** -0.5
+
+        self.model, self.hidden = model, hidden
+        self._gates = weights(len(model.layers), model.experts, hidden).unbind()
+        self._attention = weights(2 * hidden, hidden), weights(hidden, 2 * hidden)
+        self._experts = weights(model.experts, 2 * width, hidden), weights(model.experts, hidden, width)
+
+    def select(self, row, logits):
+        scores, ids = logits.topk(self.model.top_k)
+        return scores.softmax(-1), ids
+
+    def __call__(self, states, staging=None, steering=None):
+        """[T, H] -> [T, H], and each layer's ids [T, k]."""
+        chosen = []
+        for row, gate in enumerate(self._gates):
+            states = rms_norm(states + linear(linear(states, self._attention[0]), self._attention[1]), [self.hidden])
+            logits = biased = linear(states, gate)
+            if steering:
+                logits, biased = steering.shape(row, logits)
+            weights, ids = self.select(row, biased)
+            if steering:
+                weights = steering.reweigh(row, weights, ids, logits, biased)
+            if staging:
+                staging.write(row, ids, logits)
+            opening, values = (self._experts[0][ids] @ states[:, None, :, None]).chunk(2, 2)
+            mixed = (self._experts[1][ids] @ (silu(opening) * values))[..., 0] * weights[..., None]
+            states = states + mixed.sum(1)
+            chosen.append(ids)
+        return states, chosen
+
+
+def capture(function, example):
+    """`function` of a tensor like `example`, as a CUDA graph or, on a CPU, as a trace of its tensor operations."""
+    if example.is_cpu:
+        return make_fx(lambda states: function(states))(example)
+    static, side = example.clone(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # cuBLAS must have run before a capture.
+        function(static)
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = function(static)
+
+    def replay(states):
+        static.copy_(states)
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+def recorded_step(staging, replay, states, tokens, inputs=None):
+    """One step over `states`, whose rows after `tokens` are padding."""
+    step = staging.begin(tokens)
+    outputs = replay(states)
+    staging.end(step, DECODE, tokens, len(states), scheduled=tokens, inputs=inputs)
+    return outputs

@@ -1,0 +1,35 @@
+"""A worker extension that runs inside vLLM. It counts the ids that the MoE kernels get, with no code of the hook's."""
+
+import torch
+
+
+class Spy:
+    def init_worker_extension(self):
+        load_model = self.load_model
+
+        def load_and_spy(*args, **kwargs):
+            load_model(*args, **kwargs)
+            layers = [module for module in self.get_model().modules() if hasattr(module, "routed_experts")]
+            self.spied = {layer.layer_id: _count(layer.routed_experts) for layer in layers}
+
+        self.load_model = load_and_spy
+
+    def spied_counts(self):
+        return {str(layer): counts.tolist() for layer, counts in self.spied.items()}
+
+    def scale_routers(self, factor):
+        for name, weight in self.get_model().named_parameters():
+            if name.endswith(".gate.weight"):
+                weight.data.mul_(float(factor))
+
+
+def _count(experts):
+    counts, kernel = torch.zeros(experts.global_num_experts, dtype=torch.int64), type(experts).forward_modular
+
+    def forward_modular(*, topk_ids, **others):
+        ids = topk_ids.flatten().long()
+        counts.scatter_add_(0, ids, torch.ones_like(ids))
+        return kernel(experts, topk_ids=topk_ids, **others)
+
+    experts.forward_modular = forward_modular
+    return counts
