@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from alerts import thresholds as limit
-from alerts.promql import ENGINE, ENGINE_IN_POD, POD
+from alerts.promql import ENGINE, ENGINE_IN_POD, POD, with_checkpoint
 from alerts.rule import ACTIVE, SERVING, SINCE, Alert, Rule, active, record, threshold
 
 _CHECKPOINT = "namespace, model, checkpoint"
@@ -23,14 +23,9 @@ def rules() -> list[Rule]:
     ]
 
 
-def _with_checkpoint(series: str) -> str:
-    checkpoints = f"group by ({ENGINE_IN_POD}, checkpoint) (moe_model_info)"
-    return f"{series}\n* on ({ENGINE_IN_POD}) group_left (checkpoint) {checkpoints}"
-
-
 def _checkpoints() -> list[Rule]:
     def over(operator: str, series: str, *labels: str) -> str:
-        return f"{operator} by ({', '.join((_CHECKPOINT, *labels))}) (\n{_with_checkpoint(series)}\n)"
+        return f"{operator} by ({', '.join((_CHECKPOINT, *labels))}) (\n{with_checkpoint(series)}\n)"
 
     return [
         record("checkpoint:moe_pods:count", over("count", f"({SERVING})")),
@@ -47,7 +42,7 @@ def _siblings() -> list[Rule]:
     return [
         record(
             _ENTROPY,
-            f"{_with_checkpoint(entropy)}\n"
+            f"{with_checkpoint(entropy)}\n"
             f"and on ({ENGINE_IN_POD}) moe_hook_up == 1\n"
             f"and on ({ENGINE_IN_POD}) {tokens} >= {limit.SIBLING_TOKENS}\n"
             f"unless on ({ENGINE_IN_POD}) avg_over_time(moe_router_temperature[10m]) != 1",

@@ -14,3 +14,8 @@ def relabelled(series: str, label: str, source: str, pattern: str = "(.+)") -> s
 def by_host(series: str) -> str:
     """Adds `host`, on which an agent matches the engine beside it: the pod, or else the address without its port."""
     return relabelled(relabelled(series, "host", "instance", "(.+):[0-9]+"), "host", "pod")
+
+
+def with_checkpoint(series: str, info: str = "moe_model_info") -> str:
+    """Adds `checkpoint` to an engine's series."""
+    return f"{series} * on ({ENGINE_IN_POD}) group_left (checkpoint) group by ({ENGINE_IN_POD}, checkpoint) ({info})"

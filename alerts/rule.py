@@ -62,7 +62,9 @@ class Alert:
             f"{_count(everywhere)}\n/\n{_count(f'{among} or {everywhere}')}",
             minutes,
             "{{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}",
-            "\nPods:{{ range $i, $pod := " + pods + " }}{{ if lt $i 3 }} {{ or $pod.Labels.pod $pod.Labels.instance }}"
+            "\nPods:{{ range $i, $pod := "
+            + pods
+            + " }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}"
             "{{ else if eq $i 3 }} and more{{ end }}{{ end }}."
             "{{ range " + checkpoints + ' | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }}'
             " Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}",

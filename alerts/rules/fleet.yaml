@@ -9,31 +9,26 @@ groups:
   - record: checkpoint:moe_pods:count
     expr: |-
       count by (namespace, model, checkpoint) (
-      (moe_ranks > 0)
-      * on (namespace, pod, instance, model, engine) group_left (checkpoint) group by (namespace, pod, instance, model, engine, checkpoint) (moe_model_info)
+      (moe_ranks > 0) * on (namespace, pod, instance, model, engine) group_left (checkpoint) group by (namespace, pod, instance, model, engine, checkpoint) (moe_model_info)
       )
   - record: checkpoint:moe_tokens:rate5m
     expr: |-
       sum by (namespace, model, checkpoint) (
-      rate(moe_phase_tokens_total[5m])
-      * on (namespace, pod, instance, model, engine) group_left (checkpoint) group by (namespace, pod, instance, model, engine, checkpoint) (moe_model_info)
+      rate(moe_phase_tokens_total[5m]) * on (namespace, pod, instance, model, engine) group_left (checkpoint) group by (namespace, pod, instance, model, engine, checkpoint) (moe_model_info)
       )
   - record: checkpoint:moe_elbi:mean
     expr: |-
       avg by (namespace, model, checkpoint) (
-      moe_elbi
-      * on (namespace, pod, instance, model, engine) group_left (checkpoint) group by (namespace, pod, instance, model, engine, checkpoint) (moe_model_info)
+      moe_elbi * on (namespace, pod, instance, model, engine) group_left (checkpoint) group by (namespace, pod, instance, model, engine, checkpoint) (moe_model_info)
       )
   - record: checkpoint:moe_condition:mean
     expr: |-
       avg by (namespace, model, checkpoint, condition, severity) (
-      moe_condition
-      * on (namespace, pod, instance, model, engine) group_left (checkpoint) group by (namespace, pod, instance, model, engine, checkpoint) (moe_model_info)
+      moe_condition * on (namespace, pod, instance, model, engine) group_left (checkpoint) group by (namespace, pod, instance, model, engine, checkpoint) (moe_model_info)
       )
   - record: instance:moe_router_entropy_nats:mean10m
     expr: |-
-      avg by (namespace, pod, instance, model, engine) (avg_over_time(moe_router_entropy_nats[10m]))
-      * on (namespace, pod, instance, model, engine) group_left (checkpoint) group by (namespace, pod, instance, model, engine, checkpoint) (moe_model_info)
+      avg by (namespace, pod, instance, model, engine) (avg_over_time(moe_router_entropy_nats[10m])) * on (namespace, pod, instance, model, engine) group_left (checkpoint) group by (namespace, pod, instance, model, engine, checkpoint) (moe_model_info)
       and on (namespace, pod, instance, model, engine) moe_hook_up == 1
       and on (namespace, pod, instance, model, engine) sum by (namespace, pod, instance, model, engine) (increase(moe_phase_tokens_total[10m])) >= 2048
       unless on (namespace, pod, instance, model, engine) avg_over_time(moe_router_temperature[10m]) != 1
@@ -61,7 +56,7 @@ groups:
         Entropy outlier: {{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}
       description: |-
         Router entropy differs from that of pods with the same checkpoint.
-        Pods:{{ range $i, $pod := printf `time() - instance:moe_condition:since{condition="entropy_outlier", namespace=%q, model=%q} >= 600` $labels.namespace $labels.model | query | sortByLabel "instance" }}{{ if lt $i 3 }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, model) time() - instance:moe_condition:since{condition="entropy_outlier", namespace=%q, model=%q} >= 600)` $labels.namespace $labels.model | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
+        Pods:{{ range $i, $pod := printf `time() - instance:moe_condition:since{condition="entropy_outlier", namespace=%q, model=%q} >= 600` $labels.namespace $labels.model | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, model) time() - instance:moe_condition:since{condition="entropy_outlier", namespace=%q, model=%q} >= 600)` $labels.namespace $labels.model | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
       next_step: |-
         {{ with printf `time() - instance:moe_condition:since{condition="entropy_outlier", namespace=%q, model=%q} >= 600` $labels.namespace $labels.model | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope status{{ else }}On {{ .instance }}: moescope status{{ end }}{{ end }}{{ end }}
       runbook_url: alerts/runbooks/MoeEntropyOutlier.md
