@@ -88,7 +88,7 @@ def write_orders(path: Path, orders: Orders) -> None:
         "issued": time.monotonic(),
         "deadlines": [deadline if math.isfinite(deadline) else None for _, deadline in orders.stages],
         "tunings": [fields for fields, _ in packed],
-        "trial": trial and {"id": trial.id, "rows": trial.rows, "seconds": trial.seconds},
+        "trial": trial and {"id": trial.id, "rows": trial.rows, "seconds": min(trial.seconds, 1e9)},
     }
     arrays: dict[str, Array] = {name: values for _, named in packed for name, values in named.items()}
     write_frame(path, header, arrays)
@@ -122,10 +122,10 @@ def _check_owner(path: Path) -> None:
 class Inbox:
     """The scheduler's end. A thread reads the file, so that `poll` costs one look at the clock."""
 
-    def __init__(self, folder: Folder, engine: str, model: str) -> None:
-        """`engine` and `model` are the labels in the workers' Identity."""
+    def __init__(self, folder: Folder, engine: str, model: str, *, since: float | None = None) -> None:
+        """`engine` and `model` are the labels in the workers' Identity. `since` is the engine's start, if not now."""
         self._path = orders_path(folder, engine, model)
-        self._started = time.monotonic()
+        self._started = time.monotonic() if since is None else since
         self._latest = self._polled = (Orders("", ()), "")  # with the problem, if there is one
         self._due = math.inf
         self._sent = Directive("", Tuning())

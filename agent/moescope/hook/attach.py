@@ -13,6 +13,8 @@ from torch import nn
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
 from moescope.hook.cache import ExpertCache
+from moescope.hook.engines.deepspeed import GateWatch
+from moescope.hook.engines.deepspeed_gates import Gates, find_gates
 from moescope.hook.engines.transformers import Watch
 from moescope.hook.engines.transformers_layers import Found, find_layers
 from moescope.hook.engines.transformers_steering import RouterSteering
@@ -24,7 +26,7 @@ _HANDLES: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary
 class Handle:
     """The hook on one model."""
 
-    def __init__(self, watch: Watch, remove: Callable[[], None], cache: ExpertCache | None = None) -> None:
+    def __init__(self, watch: Watch | GateWatch, remove: Callable[[], None], cache: ExpertCache | None = None) -> None:
         self.watch = watch
         self.cache = cache
         self._remove = remove
@@ -66,7 +68,7 @@ def attach(
         )
     model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
     folder = Folder.at(dir)
-    found = find_layers(model)
+    found = find_gates(model) or find_layers(model)
     handle = _HANDLES.get(id(found.stack))
     if handle is None:
         handle = _HANDLES[id(found.stack)] = _hook(model, found, folder, cache_size, cache_max)
@@ -77,7 +79,14 @@ def attach(
     return handle
 
 
-def _hook(model: nn.Module, found: Found, folder: Folder, cache_size: int | None, cache_max: int | None) -> Handle:
+def _hook(
+    model: nn.Module, found: Found | Gates, folder: Folder, cache_size: int | None, cache_max: int | None
+) -> Handle:
+    if isinstance(found, Gates):
+        if cache_size is not None:
+            raise MoescopeError("the expert cache is for transformers models, not DeepSpeed's layers")
+        gates = GateWatch(found, folder)
+        return Handle(gates, gates.remove)
     with ExitStack() as undo:  # A part that fails takes the earlier ones with it.
         if cache := ExpertCache.asked(found, cache_size, cache_max):
             undo.callback(cache.remove)

@@ -87,7 +87,7 @@ class Steering:
     def prepare(self, tuning: Tuning) -> Callable[[], None]:
         """Checks the settings, and returns the call that puts them in force."""
         arrays = tau, bias, cooldown = tuning.dense(self.model)
-        used = zip(tau != 1, bias.any(axis=1), cooldown, strict=True)
+        used = zip(tau != 1, abs(bias).max(axis=1) > 0, cooldown, strict=True)
         running = [tuple(name for name, on in zip(ROUTER_ACTIONS, flags, strict=True) if on) for flags in used]
         for row, names in enumerate(running):
             if "bias" in names and self.weighting(row) is None:

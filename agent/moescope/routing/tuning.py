@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -34,6 +35,13 @@ def check(name: str, value: float) -> None:
     if not low <= value <= high:
         unit = " seconds" * (name == "ttl")
         raise MoescopeError(f"{name.replace('_', ' ')} must be from {low:g} to {high:.10g}{unit}, not {value}")
+
+
+def layer_rows(layers: Sequence[int] | None, model: Model) -> Array:
+    """bool [L], for the model's own layer numbers. None means all."""
+    if layers is not None and not (layers and set(layers) <= set(model.layers)):
+        raise MoescopeError(f"--layers must be among the model's routed ones, {model.layers[0]} to {model.layers[-1]}")
+    return np.isin(model.layers, layers or model.layers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,15 +81,14 @@ class Tuning:
 
     def taking(self, name: str, other: Tuning, model: Model) -> Tuning:
         """With `other`'s value of one setting, in the layers that `other` has. The result has the model's layers."""
-        fields = {each: getattr(self, each) for each in ACTIONS} | dict(
-            zip(ROUTER_ACTIONS, self.dense(model), strict=True)
-        )
+        fields: dict[str, Any] = {each: getattr(self, each) for each in ACTIONS}
+        fields.update(zip(ROUTER_ACTIONS, self.dense(model), strict=True))
         if name in ROUTER_ACTIONS:
             rows = np.isin(model.layers, other.layers)
             fields[name][rows] = other.dense(model)[ROUTER_ACTIONS.index(name)][rows]
         else:
             fields[name] = getattr(other, name)
-        return Tuning(**fields | {"layers": model.layers})
+        return Tuning(model.layers, **fields)
 
     def dense(self, model: Model) -> tuple[Array, Array, Array]:
         """tau [L], bias [L, E] and cooldown [L] of the model's layers, as new arrays."""

@@ -102,7 +102,7 @@ class RouterSteering(Steering):
                 try:
                     with _Logits(last.shape, change):
                         outputs = self._originals[row](layer.router, hidden, **extras)
-                    weights, ids = (outputs[at].reshape(len(logits), -1) for at in _choice(outputs))
+                    weights, ids = (outputs[at].reshape(len(logits), -1) for at in choice(outputs))
                 except Exception as error:
                     cause = f"{type(error).__name__}: {error}"
                 else:
@@ -138,7 +138,7 @@ class RouterSteering(Steering):
                 return outputs
             outputs = list(outputs)
             tempered, biased = (logits.reshape(-1, matrix[0]) for logits in shaped[-2:])
-            at, ids_at = _choice(outputs)
+            at, ids_at = choice(outputs)
             weights, ids = (outputs[each].reshape(len(biased), -1) for each in (at, ids_at))
             outputs[at] = self.reweigh(row, weights, ids, tempered, biased).view_as(outputs[at])
             if layer.probe is not None:  # Entropy is of the logits that weigh, not of those that choose.
@@ -150,7 +150,7 @@ class RouterSteering(Steering):
         return forward
 
 
-def _choice(outputs: Any) -> tuple[int, int]:
+def choice(outputs: Any) -> tuple[int, int]:
     """Where the weights and the ids are among a router's outputs. Logits of the same shape come first."""
     tensors = [(at, output) for at, output in enumerate(outputs) if isinstance(output, Tensor)]
     ids_at, ids = next((at, output) for at, output in tensors if not output.is_floating_point())
