@@ -1,6 +1,7 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from moescope.routing.files import Routes, write_trace
@@ -68,3 +69,10 @@ def test_the_page_loads_nothing_draws_the_heatmap_and_keeps_names_as_text(odd, t
 def test_the_page_never_replaces_its_input_and_a_bad_place_is_named(odd, tmp_path):
     assert "would overwrite" in refusal("report", odd, "--html", odd)
     assert "No such file" in refusal("report", odd, "--html", tmp_path / "absent" / "report.html")
+
+
+def test_a_model_too_large_for_the_planner_is_still_reported(tmp_path):
+    np.savez(tmp_path / "t.npz", ids=np.ones((1, 512, 1), int), num_experts=2048)
+    report = reported(tmp_path / "t.npz")
+    assert (len(report["layers"]), report["placements"]) == (512, [])
+    assert "No placement was planned" in report["notes"][-1]

@@ -70,6 +70,8 @@ def _trace(out: Path, name: str, source: Path, max_tokens: int, new_tokens: int,
 
     tracer = Tracer(model)
     inputs = [ids for prompt in prompts if (ids := encode(tokenizer, prompt, max_tokens))]
+    if not inputs:
+        raise MoescopeError("the model's tokenizer finds no token in the prompts")
     shown = track(inputs, "Recording", console=Console(stderr=True))
     tokens = write_trace(out, tracer.model, (tracer.routes(ids, new_tokens) for ids in shown))
     cut = sum(len(ids) == max_tokens for ids in inputs)

@@ -73,4 +73,7 @@ class Tracer:
                     if layer.router and layer.probe:
                         keep = partial(keep_entropy, row, layer.probe.position)
                         hooks.enter_context(layer.router.register_forward_hook(keep))
-            yield chosen, entropies
+            try:
+                yield chosen, entropies
+            except torch.OutOfMemoryError:
+                raise MoescopeError("the GPU ran out of memory; lower --max-tokens, or give --device auto") from None

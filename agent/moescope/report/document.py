@@ -46,10 +46,17 @@ def report(
     tally, knows_k = found.tally, "top_k" not in run.assumed
     if not tally.counts.any():
         raise MoescopeError(printable(f"{path}: it holds no route; record while the model has traffic"))
-    columns = vars(measures.Measures.of(tally, model.top_k)) | {
-        "drift_bits": measures.drift(tally.counts, before.counts) if before else None
-    }
-    columns = {name: values for name, values in columns.items() if values is not None and (knows_k or name != "spread")}
+    columns = dict(vars(measures.Measures.of(tally, model.top_k)))
+    if not knows_k:
+        del columns["spread"]
+    if before:
+        columns["drift_bits"] = measures.drift(tally.counts, before.counts)
+    notes = list(_notes(run, other, found, options))
+    try:
+        placements = list(_placements(tally.counts, options.devices))
+    except MoescopeError as error:
+        placements = []
+        notes.append(f"No placement was planned: {error}.")
     document: Document = _plain(
         {
             "version": VERSION,
@@ -67,7 +74,7 @@ def report(
             "profile": options.profile,
             "judged": found.judged,
             "conditions": [asdict(held.verdict) | {"tokens": held.tokens} for held in found.episodes],
-            "notes": list(_notes(run, other, found, options)),
+            "notes": notes,
             "mean": {name: measures.layer_mean(values) for name, values in columns.items()},
             "activation_ratios": model.activation_ratios() or None,
             "overflow": [
@@ -76,7 +83,7 @@ def report(
                 if math.isfinite(share)
             ],
             "cache_miss_curve": found.miss_curve if np.isfinite(found.miss_curve).all() else None,
-            "placements": list(_placements(tally.counts, options.devices)),
+            "placements": placements,
             "comparison": {"baseline": str(baseline)} | comparison(run, tally, other, before)
             if other and before
             else None,

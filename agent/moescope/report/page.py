@@ -25,7 +25,11 @@ def page(report: Document) -> str:
     style, script = (files("moescope.report").joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     state, verdict = outline.headline(report)
-    tiles = [column for column in outline.MEASURES if column[0] in report["mean"]][:_TILES]
+    tiles = [
+        f"<div><dt>{name}</dt><dd>{report['mean'][key]:{spec}} <small>mean of layers</small></dd></div>"
+        for key, name, spec in outline.MEASURES
+        if key in report["mean"]
+    ]
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -46,7 +50,7 @@ def page(report: Document) -> str:
 {"".join(f"<p class='note'>{_prose(note)}</p>" for note in report["notes"])}
 </section>
 <dl class="wide tiles">
-{"".join(f"<div><dt>{name}, mean</dt><dd>{report['mean'][key]:{spec}}</dd></div>" for key, name, spec in tiles)}
+{"".join(tiles[:_TILES])}
 </dl>
 {_heatmap(report)}
 {"".join(_section(table, report) for table in outline.tables(report))}

@@ -168,7 +168,7 @@ def read(path: Path) -> Trace:
     with zipfile.ZipFile(path) as archive:
         names = {name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")}
     if "version" in names:
-        check_version(*_integers(path, "version", 1), VERSION)
+        check_version(_integers(path, "version", 1)[0], VERSION)
     if missing := [name for name in ("ids", "num_experts") if name not in names]:
         raise MoescopeError(f"a trace needs the array {missing[0]!r}; this archive has {sorted(names)!s:.100}")
     ids = Stored.at(path, "ids")
