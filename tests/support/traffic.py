@@ -158,3 +158,17 @@ def judged(stream, block=256, profile="adaptive", baseline=None, **settings):
 def history(stream, block=256, **options):
     """Every warning and critical verdict, with the tokens after which it held."""
     return [(at, verdict) for at, judge in judged(stream, block, **options) for verdict in alarms(judge.verdicts)]
+
+
+def read_trace(path):
+    with np.load(path) as trace:
+        return Stream(trace["ids"].astype(np.int16), int(trace["num_experts"]))
+
+
+def write_stream(path, stream):
+    np.savez(path, ids=stream.ids, num_experts=stream.experts)
+    return path
+
+
+def cycled(stream, tokens, start=0):
+    return stream[(start + np.arange(tokens)) % len(stream)]

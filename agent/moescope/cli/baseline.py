@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
+from moescope.errors import printable
 
 ROUTE = "/api/v1/baseline"
 
@@ -72,13 +73,11 @@ def reset(
 def _call(context: typer.Context, method: str, part: str = "", body: Any = None, **query: Any) -> Any:
     """The options that find the engine may stand before or after the command."""
     outer = (context.parent or context).params
-    dir, url, model, engine = (context.params[name] or outer[name] for name in ("dir", "url", "model", "engine"))
+    dir, url, model, engine = (context.params[name] or outer.get(name) for name in ("dir", "url", "model", "engine"))
     return Client.find(dir and Path(dir), url).call(method, ROUTE + part, body, model=model, engine=engine, **query)
 
 
 def _print(baseline: dict[str, Any]) -> None:
-    from moescope.routing.files.recording import printable
-
     source = f", from {baseline['file']}" if baseline["file"] else ""
     for line in (f"The baseline is {baseline['state']}: {baseline['tokens']:,} tokens{source}.", *baseline["notes"]):
         print(printable(line))

@@ -16,7 +16,7 @@ CONDITION = Metric(
     "1 while the condition holds, else 0. Absent until there are enough tokens to judge.",
     (*ENGINE, "condition", "severity"),
 )
-DRIFT = Metric("moe_drift_bits", "gauge", "Jensen-Shannon divergence of the load from the baseline.", LAYER)
+DRIFT = Metric("moe_drift", "gauge", "Jensen-Shannon divergence of the load from the baseline, in bits.", LAYER)
 DEAD = Metric("moe_dead_experts", "gauge", "Experts whose silence is implausible, over all layers.", ENGINE)
 BASELINE_TOKENS = Metric("moe_baseline_tokens", "gauge", "Tokens behind the baseline.", ENGINE)
 BASELINE_READY = Metric("moe_baseline_ready", "gauge", "1 once the baseline has enough tokens to be used.", ENGINE)

@@ -79,8 +79,8 @@ def real_drops(now: View, limits: ConditionSettings, held: Array) -> Finding:
 def cache_misses(now: View, limits: ConditionSettings, held: Array) -> Finding:
     """Judged on the whole model, since one size serves all layers."""
     misses, lookups = now.only(now.tally.cache_misses), now.only(now.tally.cache_lookups)
-    share, whole = ratio(misses, lookups), ratio(np.nansum(misses), np.nansum(lookups))
-    limit = limits.cache_misses * (1 - limits.hysteresis * held.any())
+    share, whole = ratio(misses, lookups), float(ratio(np.nansum(misses), np.nansum(lookups)))
+    limit = limits.cache_misses * (1 - limits.hysteresis * bool(held.any()))
     text = "{value:.1%} of routes miss the expert cache, above {threshold:.0%}"
     return Finding((share > limit) & (whole > limit), share, limits.cache_misses, text, actionable=True)
 

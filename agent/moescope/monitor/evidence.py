@@ -55,7 +55,7 @@ class Evidence:
     def add(self, block: Tally, clean: bool) -> Tally | None:
         """Returns what has left the window without ever being distrusted, or None if the window did not move."""
         rows, size = self._pack(block), self._span / BUCKETS
-        tokens = np.minimum(block.tokens, self._span)
+        tokens = np.minimum(block.tokens, self._span, dtype=np.float64)
         if (large := block.tokens >= self._span).any():
             samples = rows[:, _SAMPLES].copy()
             rows[large] *= (self._span / block.tokens[large, None]).astype(np.float32)
