@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -83,6 +84,12 @@ class Settings(BaseSettings):
     @property
     def state_folder(self) -> Path:
         return self.state_dir or self.folder.agent / "state"
+
+
+class _Unsourced(Settings):
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> Any:
+        return (sources["init_settings"],)
 
 
 def _checked_token(token: str) -> str:
@@ -184,12 +191,15 @@ class LiveSettings:
         self.problem = None
 
     def _fallback(self) -> Settings:
-        try:
-            return load_settings(self._flags)
-        except MoescopeError:
-            return Settings.model_construct(
-                **{name: self._flags[name] for name in ("dir", "listen") if self._flags.get(name)}
-            )
+        """The flags and variables that are valid, so that the agent still listens where it is looked for."""
+        given = EnvSettingsSource(Settings)() | {
+            name: value for name, value in self._flags.items() if value is not None
+        }
+        valid = Settings.model_construct()
+        for name, value in given.items():
+            with suppress(ValidationError):
+                valid = valid.model_copy(update={name: getattr(_Unsourced(**{name: value}), name)})
+        return valid
 
     def _present(self, path: Path | None) -> Path | None:
         return None if path and self._keep_going and not path.exists() else path

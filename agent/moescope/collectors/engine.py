@@ -20,6 +20,7 @@ INFO = Metric(
 UP = Metric("moe_hook_up", "gauge", "1 while every rank of this pod is heard from and recording, idle or not.", ENGINE)
 AGE = Metric("moe_heartbeat_age_seconds", "gauge", "Since the most silent rank was heard from.", ENGINE)
 RANKS = Metric("moe_ranks", "gauge", "Running ranks that publish to this agent.", ENGINE)
+ENGINE_RANKS = Metric("moe_engine_ranks", "gauge", "Ranks of the whole engine, in all of its pods.", ENGINE)
 PARTIAL = Metric("moe_partial_view", "gauge", "1 if other ranks of the engine publish to other agents.", ENGINE)
 STEP_TIME = Metric("moe_step_duration_seconds", "histogram", "Time of a forward pass.", _PHASE)
 TOKENS = Metric("moe_phase_tokens_total", "counter", "Tokens by the phase of their step.", _PHASE)
@@ -40,6 +41,7 @@ class EngineCollector:
             yield UP(engine.up, *labels)
             yield AGE(engine.age, *labels)
             yield RANKS(len(engine.ranks), *labels)
+            yield ENGINE_RANKS(identity.ranks, *labels)
             yield PARTIAL(engine.partial, *labels)
             for index, (phase, rate) in enumerate(zip(PHASES, engine.tokens_per_second, strict=True)):
                 yield TOKENS(totals.phase_tokens[:, index].max(), *labels, phase)

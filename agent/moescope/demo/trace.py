@@ -23,9 +23,9 @@ def play(folder: Folder, fault: Fault, stop: threading.Event) -> None:
     recording = open_routing(Path(__file__).with_name("granite.npz"))
     batches = list(recording.steps(_STEP_TOKENS))
     with closing(replay_writer(folder, recording.model)) as writer:
-        for steps in batches:  # Once at full speed, so that the page opens on a full heatmap.
-            writer.add(steps)
-        for steps in itertools.cycle([block for steps in batches for block in steps.blocks(_BLOCK_TOKENS)]):
+        for batch in batches:  # Once at full speed, so that the page opens on a full heatmap.
+            writer.add(batch)
+        for steps in itertools.cycle([block for batch in batches for block in batch.blocks(_BLOCK_TOKENS)]):
             injected = fault.injected
             writer.reports["note"] = fault.note(recording.model) if injected else None
             writer.add(_collapsed(steps, recording.model.top_k) if injected else steps)

@@ -66,6 +66,12 @@ def _patch_generation(module: ModuleType) -> None:
     module.GenerationMixin.generate = attached
 
 
+def _patch_gates(module: ModuleType) -> None:
+    from moescope.hook.engines.deepspeed_gates import attach_when_called
+
+    attach_when_called(module, _attach)
+
+
 def _attach(model: Any) -> bool:
     """Tries once per model. True if this call attached."""
     if vars(model).get(_TRIED) == id(model):  # A copy has the mark, with another id.
@@ -92,4 +98,5 @@ def _log(reason: str) -> None:
 _PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "transformers.modeling_utils": _patch_models,
     "transformers.generation.utils": _patch_generation,
+    "deepspeed.moe.sharded_moe": _patch_gates,
 }

@@ -7,6 +7,7 @@ one for routes that the engine dropped. No id can index outside the row, which o
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -16,8 +17,9 @@ from moescope.routing.steps import Array
 EXTRA_COLUMNS = 3
 EXPERTS, ROUTED, DROPPED = slice(1, -2), slice(1, -1), -1
 
-_CPU_CHUNK = 1 << 15  # ids at a time, so that the passes over them stay in the processor's cache
-_DEVICE_CHUNK = 1 << 22  # bounds the scratch memory of a long prompt
+# A step with more ids than this is counted a layer at a time.
+_CPU_CHUNK = 1 << 17  # so that the passes over them stay in the processor's cache
+_DEVICE_CHUNK = 1 << 22  # to bound the scratch memory of a long prompt
 
 Layers = torch.Tensor | Sequence[torch.Tensor | None]
 
@@ -26,42 +28,55 @@ class Counter:
     def __init__(self, counts: torch.Tensor) -> None:
         self._counts = counts
         self._experts = counts.shape[1] - EXTRA_COLUMNS
-        self._chunk = _CPU_CHUNK if counts.device.type == "cpu" else _DEVICE_CHUNK
-        self._one = torch.ones((), dtype=counts.dtype, device=counts.device)
+        self._chunk = _CPU_CHUNK if counts.is_cpu else _DEVICE_CHUNK
+        self._ones = counts.new_ones(0)
 
     def add(self, ids: Layers, valid: torch.Tensor | None) -> int | Array:
         """Counts ids [L, T, k], or one [T, k] or None per layer, in the rows where valid [T] holds. Returns k."""
-        first = ids[0]
-        if first is not None and (isinstance(ids, torch.Tensor) or self._alike(ids, first)):
-            self._add_alike(self._counts, ids, first, valid)
+        layers, first = len(ids), ids[0]
+        if first is not None and first.numel() * layers <= self._chunk and (whole := self._stacked(ids)) is not None:
+            _scatter(self._counts, self._columns(whole), self._weights(first, valid))
             return first.shape[-1]
+        if self._counts.is_cpu:
+            # A CPU checks indices itself and raises, so the guard, which costs as much as the counting, can wait.
+            sums = self._counts.new_zeros(layers, self._experts)
+            with suppress(RuntimeError, IndexError):
+                top_k = self._by_layer(sums, ids, valid, guard=False)
+                self._counts[:, EXPERTS] += sums
+                return top_k
+        return self._by_layer(self._counts, ids, valid, guard=True)
+
+    def _by_layer(self, counts: torch.Tensor, ids: Layers, valid: torch.Tensor | None, *, guard: bool) -> Array:
         top_k = np.ones(len(ids), np.int64)
-        for row, layer in enumerate(ids):
+        shape, weights = None, self._ones
+        for row, (target, layer) in enumerate(zip(counts.split(1), ids, strict=True)):
             if layer is not None:
-                layer = layer.to(self._counts.device, non_blocking=True)
-                self._add_alike(self._counts[row : row + 1], layer[None], layer, valid)
+                if layer.shape != shape:
+                    shape, weights = layer.shape, self._weights(layer, valid)
+                layer = layer.to(counts.device, non_blocking=True)
+                _scatter(target, self._columns(layer) if guard else layer.long(), weights)
                 top_k[row] = layer.shape[-1]
         return top_k
 
-    def _alike(self, ids: Sequence[torch.Tensor | None], first: torch.Tensor) -> bool:
-        shape, device = first.shape, self._counts.device
-        return all(layer is not None and layer.shape == shape and layer.device == device for layer in ids)
+    def _stacked(self, ids: Layers) -> torch.Tensor | None:
+        """None where layers are missing, or differ in shape or device. Trying is cheaper than looking."""
+        try:
+            return ids if isinstance(ids, torch.Tensor) else torch.stack(ids)  # type: ignore[arg-type]
+        except (TypeError, RuntimeError):
+            return None
 
-    def _add_alike(self, counts: torch.Tensor, ids: Layers, first: torch.Tensor, valid: torch.Tensor | None) -> None:
-        routes, layers = first.numel(), len(ids)
-        if not routes:
-            return
-        weights = self._one
+    def _weights(self, ids: torch.Tensor, valid: torch.Tensor | None) -> torch.Tensor:
+        """What each of a layer's routes adds. [T x k]"""
         if valid is not None:
-            weights = valid.to(counts.dtype).repeat_interleave(first.shape[-1])
-        group = max(1, self._chunk // routes)
-        for row in range(0, layers, group):
-            part, target = (ids, counts) if group >= layers else (ids[row : row + group], counts[row : row + group])
-            if isinstance(part, torch.Tensor):
-                columns = part.clamp(-1, self._experts)
-            elif len(part) == 1:
-                columns = part[0].clamp(-1, self._experts)  # type: ignore[union-attr]
-            else:
-                columns = torch.cat(part).clamp_(-1, self._experts)  # type: ignore[arg-type]
-            columns = columns.reshape(-1, routes).long().add_(1)
-            target.scatter_add_(1, columns, weights.expand(columns.shape))
+            return valid.to(self._counts.dtype).unsqueeze(1).expand(-1, ids.shape[-1]).flatten()
+        if self._ones.shape[0] != ids.numel():
+            self._ones = self._counts.new_ones(ids.numel())  # Scattering from an expanded scalar is slower.
+        return self._ones
+
+    def _columns(self, ids: torch.Tensor) -> torch.Tensor:
+        return ids.clamp(-1, self._experts).long().add_(1)
+
+
+def _scatter(counts: torch.Tensor, columns: torch.Tensor, weights: torch.Tensor) -> None:
+    shape = (counts.shape[0], weights.shape[0])
+    counts.scatter_add_(1, columns.reshape(shape), weights.expand(shape))

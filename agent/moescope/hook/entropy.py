@@ -18,7 +18,7 @@ LOG_SCORES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 _CELLS = 4096  # logits examined per layer and sample
 _MIN_ROWS = 16
-_EVERY_TOKENS = 256
+_EVERY_TOKENS = 512
 _EVERY_STEPS = 8
 
 

@@ -86,7 +86,9 @@ class Recorder:
         try:
             if self._forked:
                 self._forked = False
+                reports = self._publisher.writer.reports
                 self._start(self._ring.device)
+                self._publisher.writer.reports = reports | self._publisher.writer.reports
             if self._cuda and torch.cuda.is_current_stream_capturing():
                 return None
             return Step(self._sampler.pick(tokens, always=self.tap is not None), self._now() if timed else None)

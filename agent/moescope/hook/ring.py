@@ -15,7 +15,7 @@ import torch
 from moescope.routing.placement import Placement
 from moescope.routing.steps import MIXED, Array
 
-INPUT_TOKENS = 1024  # of a step, at most; a larger step gives an even sample
+INPUT_TOKENS = 512  # of a step, at most; a larger step gives an even sample
 _RING_BYTES = 16 << 20
 _STAMPS = 1 << 16
 

@@ -106,7 +106,7 @@ def _engine(engine: Engine) -> dict[str, Any]:
         "balancedness": balancedness(window.device_routes),
         "mean": {name: layer_mean(values) for name, values in measures.items()},
         "by_layer": {name: _rounded(values) for name, values in measures.items()},
-        "health": engine.health.describe(),
+        "health": engine.health.describe() | ({"verdicts": [], "judged": False} if engine.stale else {}),
     }
 
 

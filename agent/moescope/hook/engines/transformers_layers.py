@@ -66,7 +66,7 @@ def find_layers(model: nn.Module) -> Found:
         probe = None
         if router is not None:
             key = (type(router), tuple(weight.shape for weight in router.parameters()))
-            probe = probes[key] = probes[key] if key in probes else _probe(router)
+            probe = probes[key] = probes[key] if key in probes else _probe(router, (3,)) or _probe(router, (1, 3))
         layers = stacks.setdefault(_stack_path(model, path), [])
         numbers = re.findall(r"(?:^|\.)(\d+)(?=\.|$)", path)
         layers.append(Layer(int(numbers[0]) if numbers else len(layers), experts, router, probe, _is_seam(experts)))
@@ -116,7 +116,7 @@ def _facts(model: nn.Module, stack: nn.Module, layers: list[Layer]) -> Model:
         layers=tuple(layer.number for layer in layers),
         experts=max(int(layer.experts.num_experts) for layer in visible),  # type: ignore[arg-type]
         top_k=top_k,
-        digests=tuple(router_digest(_matrices(layer.router)) if layer.router else "" for layer in layers),
+        digests=tuple(router_digest(router_matrices(layer.router)) if layer.router else "" for layer in layers),
         scoring=probes[0].scoring if probes else "softmax",
         corrected=any(probe.corrected for probe in probes),
         parameters=Parameters(
@@ -127,8 +127,8 @@ def _facts(model: nn.Module, stack: nn.Module, layers: list[Layer]) -> Model:
     )
 
 
-def _matrices(router: nn.Module) -> list[torch.Tensor]:
-    return [weight for weight in router.parameters() if weight.ndim == 2]
+def router_matrices(router: nn.Module) -> list[torch.Tensor]:
+    return [weight for weight in router.parameters() if weight.ndim == 2 and min(weight.shape) > 1]
 
 
 class _Calls(TorchFunctionMode):
@@ -143,11 +143,11 @@ class _Calls(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _probe(router: nn.Module) -> Probe | None:
+def _probe(router: nn.Module, tokens: tuple[int, ...]) -> Probe | None:
     """Runs a stand-in of the router on the CPU, since families differ in their outputs' order and in their scoring."""
     try:
         with torch.no_grad(), torch.device("cpu"):
-            matrices = _matrices(router)
+            matrices = router_matrices(router)
             experts, hidden = matrices[-1].shape[0], matrices[0].shape[1]
             extras = list(inspect.signature(type(router).forward).parameters.values())[2:]
             arguments = [
@@ -155,7 +155,7 @@ def _probe(router: nn.Module) -> Probe | None:
                 for extra in extras
                 if extra.default is extra.empty or extra.name == "input_ids"
             ]
-            twin, states = _stand_in(router), _made_up((3, hidden))
+            twin, states = _stand_in(router), _made_up((*tokens, hidden))
             with _Calls() as calls:
                 outputs = type(router).forward(twin, states, *arguments)
         tensors = [(at, output) for at, output in enumerate(outputs) if isinstance(output, torch.Tensor)]

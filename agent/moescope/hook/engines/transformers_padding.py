@@ -22,14 +22,19 @@ class Padding(threading.local):
         """bool [batch x length], or None if every token is real."""
         if not (isinstance(mask, torch.Tensor) and mask.ndim == 2):
             mask = self.mask
-        real = None
-        if mask is not None and mask.shape[0] == batch and mask.shape[1] >= length:
+        real, finished = None, self.finished
+        if mask is not None and mask.shape[0] == batch and mask.shape[1] >= length and not _seen_to_be(mask, True):
             real = mask[:, mask.shape[1] - length :] != 0
-        finished = self.finished
-        if finished is not None and batch > 1 and finished.shape[0] == batch:  # Beam search judges other rows.
+        # Beam search and assisted decoding judge other rows than the model's.
+        if finished is not None and 1 < batch == finished.shape[0] and not _seen_to_be(finished, False):
             running = ~finished[:, None]
             real = running.expand(batch, length) if real is None else real & running
         return None if real is None else real.flatten()
+
+
+def _seen_to_be(flags: torch.Tensor, value: bool) -> bool:
+    """Whether all flags have this value, where looking is free: on a GPU it would wait for the device."""
+    return flags.is_cpu and not torch.compiler.is_compiling() and flags.count_nonzero().item() == value * flags.numel()
 
 
 def follow_generation(model: nn.Module, padding: Padding) -> list[Callable[[], None]]:

@@ -5,7 +5,7 @@ import { definitions, duration, element, fixed, gibibytes, percent, table, whole
 export function health(engine) {
   if (!engine) return ["", "No engine"];
   const worst = engine.health.verdicts.find((verdict) => verdict.severity !== "info");
-  if (worst && !engine.stale) return [worst.severity, `${worst.severity}: ${words(worst.condition)}`];
+  if (worst) return [worst.severity, `${worst.severity}: ${words(worst.condition)}`];
   if (!engine.up && engine.kind !== "replay") return ["warning", "Not recording"];
   if (!engine.window_tokens) return ["", "Idle"];
   return engine.health.judged ? ["ok", "Healthy"] : ["", "Too few tokens to judge"];
