@@ -1,0 +1,108 @@
+"""Checks the agent, and through its status the engines and NVML."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from moescope import __version__
+from moescope.collectors.nvml import device_count
+from moescope.doctor.finding import Finding
+from moescope.errors import MoescopeError
+
+TESTED = {"vllm": "0.36", "sglang": "1.0", "deepspeed": "0.20", "transformers": "5"}
+
+_COVERED = 0.95
+_NVML_SECONDS = 5.0
+_NO_ENGINE = (
+    "For vLLM and SGLang, install moescope in the engine's Python and start it with MOESCOPE_DIR set to the agent's "
+    "folder; for transformers and DeepSpeed, call moescope.attach(model). An engine appears once its model is loaded, "
+    "and lines with `moescope:` in its log say why it does not."
+)
+
+
+def check_status(status: dict[str, Any]) -> Iterator[Finding]:
+    """`status` is the answer of /api/v1/status."""
+    if status["version"] != __version__:
+        yield Finding("note", "agent", f"it is moescope {status['version']}, and this command is {__version__}")
+    for problem in status["problems"]:
+        yield Finding("fault", "agent", problem)
+    engines = status["engines"]
+    if not engines:
+        yield Finding("fault", "engine", f"none has published to {status['dir']}", _NO_ENGINE)
+    live = [engine for engine in engines if engine["ranks"] or engine["kind"] == "replay"]
+    for engine in live or engines:  # One that has ended matters only if no other took its place.
+        yield from _check_engine(engine)
+    if problem := status["gpu_problem"]:
+        uses_gpus = any(rank["gpus"] for engine in engines for rank in engine["ranks"])
+        yield Finding("fault" if uses_gpus else "note", "nvml", problem, "Only the GPU metrics are affected.")
+    else:
+        yield Finding("ok", "nvml", f"GPUs that the agent reads: {len(status['gpus'])}")
+
+
+def check_nvml() -> Finding:
+    """From here, for want of an agent. NVML can hang, so a thread asks it."""
+    answers = [Finding("fault", "nvml", "NVML does not answer", "Look for a lost GPU with nvidia-smi and dmesg.")]
+
+    def ask() -> None:
+        try:
+            answers.append(Finding("ok", "nvml", f"GPUs in sight: {device_count()}"))
+        except MoescopeError as error:
+            answers.append(Finding("note", "nvml", str(error), "Only the GPU metrics are affected."))
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(_NVML_SECONDS)
+    return answers[-1]
+
+
+def _check_engine(engine: dict[str, Any]) -> Iterator[Finding]:
+    name, ranks, kind = f"{engine['model']} on {engine['engine']}", engine["ranks"], engine["kind"]
+    if kind == "replay":
+        yield Finding("ok", "engine", f"{name} is a replayed trace")
+        return
+    if not ranks:
+        remedy = "Start it again, with the same MOESCOPE_DIR."
+        yield Finding("fault", "engine", f"{name} ended {engine['age_seconds']:.0f} s ago", remedy)
+        return
+    yield _liveness(name, engine)
+    if kind in TESTED and not f"{engine['version']}.".startswith(f"{TESTED[kind]}."):
+        yield Finding(
+            "note", "versions", f"{name} is {kind} {engine['version']}; moescope is tested with {TESTED[kind]}"
+        )
+    if engine["partial"]:
+        remedy = "Prometheus adds up the pods. If there is only one, some ranks lack the plugin or MOESCOPE_DIR."
+        yield Finding("note", "engine", f"only some ranks of {name} publish here", remedy)
+    yield from _check_coverage(name, engine)
+
+
+def _liveness(name: str, engine: dict[str, Any]) -> Finding:
+    if failed := next((rank for rank in engine["ranks"] if rank["error"]), None):
+        text = f"rank {failed['rank']} of {name} has stopped recording: {failed['error']}"
+        return Finding("fault", "engine", text, "It serves on, and its log has the traceback. Restart it to record.")
+    if not engine["up"]:
+        remedy = "See whether it has died or hangs, and whether it can still write to the folder."
+        return Finding("fault", "engine", f"a rank of {name} is gone or silent", remedy)
+    return Finding("ok", "engine", f"{name} is up; ranks here: {len(engine['ranks'])}")
+
+
+def _check_coverage(name: str, engine: dict[str, Any]) -> Iterator[Finding]:
+    reports = [rank["unseen"] for rank in engine["ranks"] if rank["unseen"]]
+    shares = dict(zip(engine["layers"], engine["by_layer"]["coverage"], strict=True))
+    known = {layer: share for layer, share in shares.items() if share is not None}
+    missed = {layer for layer, share in known.items() if share < _COVERED}
+    # Before any traffic, the hook's own word is all there is.
+    missed |= {layer for report in reports for layer in report["layers"] if layer not in known}
+    if missed:
+        remedy = (
+            " ".join(dict.fromkeys(report["remedy"] for report in reports)) or "A fused kernel may bypass the hook."
+        )
+        yield Finding("fault", "coverage", f"the hook misses tokens in layers {sorted(missed)} of {name}", remedy)
+    elif any(action["action"] == "paused" for action in engine["control"].get("in_force", ())):
+        yield Finding("fault", "coverage", f"the hook in {name} is paused", "Run `rebalance --reset`.")
+    elif not known:
+        remedy = "Send it a request. Warm-up, health probes and hits in the prefix cache are not counted."
+        yield Finding("note", "coverage", f"{name} has routed no token in the window, so its gauges are absent", remedy)
+    else:
+        yield Finding("ok", "coverage", f"the hook sees every layer of {name}")

@@ -1,0 +1,177 @@
+"""The adapter for DeepSpeed-MoE, the one engine that really drops routes. It imports nothing of DeepSpeed's."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from dataclasses import dataclass, field
+from statistics import mode
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from moescope.exchange.folder import Folder
+from moescope.exchange.orders import Inbox
+from moescope.exchange.rank import Identity
+from moescope.hook.engines.deepspeed_gates import Gates
+from moescope.hook.facts import engine_label, gpu_uuids
+from moescope.hook.override import Method, override
+from moescope.hook.pilot import Pilot
+from moescope.hook.recorder import Recorder, Step
+from moescope.routing.placement import Placement
+from moescope.routing.steps import DECODE, PREFILL
+from moescope.routing.tuning import ROUTER_ACTIONS
+
+OTHER_SHAPE = "They have another number of experts than most layers. To watch one, attach to its module instead."
+NO_STEERING = "DeepSpeed's gates are not steered; only their capacity factor can change"
+NO_ORDER = (
+    "ranks that exchange tokens hang if their capacities differ, and DeepSpeed gives them no common order of steps; "
+    "set eval_capacity_factor in the model"
+)
+NO_DROPS = "these gates have drop_tokens=False, so they have no capacity"
+
+
+@dataclass
+class _Pass:
+    """What each layer's gate did in one forward pass."""
+
+    step: Step
+    ids: list[Tensor | None]
+    logits: list[Tensor | None]
+    dropped: dict[int, Tensor] = field(default_factory=dict)
+
+
+class GateWatch:
+    def __init__(self, found: Gates, folder: Folder) -> None:
+        self.found = found
+        gates, model = found.gates, found.model
+        rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+        group, device = gates[0].ep_group, gates[0].wg.weight.device
+        spread = found.devices > 1
+        home = distributed.get_rank(group) if spread and group is not None and found.copies == 1 else None
+        version = getattr(sys.modules.get("deepspeed"), "__version__", "")
+        identity = Identity(
+            model, "deepspeed", engine_label("deepspeed"), version, rank, ranks, home, gpu_uuids([device])
+        )
+        self.recorder = Recorder(identity, device, folder, drops=any(gate.drop_tokens for gate in gates))
+        if spread:
+            self.recorder.place(Placement.in_order(len(gates), model.experts, found.devices))
+        self._thread = threading.local()
+        self._tokens = 0
+        self._factors = [(gate.capacity_factor, gate.eval_capacity_factor) for gate in gates]
+        self._set_capacity(None)
+        refusals = dict.fromkeys((*ROUTER_ACTIONS, "dry_run"), NO_STEERING)
+        if spread or found.copies > 1:
+            refusals["capacity_factor"] = NO_ORDER
+        elif not any(gate.drop_tokens for gate in gates):
+            refusals["capacity_factor"] = NO_DROPS
+        self._pilot = Pilot(self.recorder, knobs={"capacity_factor": self._set_capacity}, refusals=refusals)
+        self._inbox = Inbox(folder, identity.engine, model.name)
+        rows = [row for row, gate in enumerate(gates) if found.fits(gate)]
+        self.recorder.unseen([number for row, number in enumerate(model.layers) if row not in rows], OTHER_SHAPE)
+        self._undo = [override(gates[row], "forward", self._around_gate(row)) for row in rows]
+        self._undo.append(override(found.stack, "forward", self._around_step))
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self._inbox.close()
+        if self._pilot.tuning.capacity_factor is not None:
+            self._set_capacity(None)
+        self.recorder.close()
+
+    def _set_capacity(self, factor: float | None) -> None:
+        gates = self.found.gates
+        for gate, own in zip(gates, self._factors, strict=True):
+            gate.capacity_factor, gate.eval_capacity_factor = own if factor is None else (factor, factor)
+        factors = (gate.capacity_factor if gate.training else gate.eval_capacity_factor for gate in gates)
+        self.recorder.report("capacity_factor", float(mode(factors)))
+
+    def _around_step(self, original: Method) -> Method:
+        def forward(stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if stack is not self.found.stack:  # A copy of the model.
+                return original(stack, *args, **kwargs)
+            given = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+            current = self._thread.current = self._begin(given)
+            try:
+                output = original(stack, *args, **kwargs)
+            finally:
+                self._thread.current = None
+            if current is not None:
+                self._end(current, given)
+            return output
+
+        return forward
+
+    @torch.compiler.disable
+    def _begin(self, given: Tensor | None) -> _Pass | None:
+        try:
+            if directive := self._inbox.poll():
+                self._pilot.apply(directive)
+            tokens = self._tokens if given is None else _token_shape(given).numel()
+            step = self.recorder.begin(tokens) if self.found.copy == 0 else None
+            return step and _Pass(step, [None] * len(self.found.gates), [None] * len(self.found.gates))
+        except Exception as error:
+            self.recorder.fail(error)
+            return None
+
+    def _around_gate(self, row: int) -> Any:
+        def wrap(original: Method) -> Method:
+            def forward(gate: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+                output = original(gate, input, *args, **kwargs)
+                # A layer that runs again for the backward pass is outside any step.
+                if (current := getattr(self._thread, "current", None)) is not None:
+                    self._keep(current, row, gate, input, output)
+                return output
+
+            return forward
+
+        return wrap
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _keep(self, current: _Pass, row: int, gate: Any, hidden: Tensor, output: Any) -> None:
+        try:
+            self._tokens = tokens = len(hidden)
+            chosen = output[-1]  # [E], before any drop
+            # The sparse form has ids [k, T] with the dropped ones erased; the dense form has a mask [T, E, capacity].
+            kept = (output[3] >= 0).sum() if len(output) == 7 else output[2].sum()
+            current.dropped[row] = chosen.sum() - kept + current.dropped.get(row, 0)
+            ids = _ids_with_counts(chosen, tokens, gate.k)
+            earlier = current.ids[row]
+            current.ids[row] = ids if earlier is None else torch.cat([earlier, ids])
+            if current.step.sample is not None and earlier is None:
+                # The gate keeps its logits to itself, so those of the few sampled rows are worked out again.
+                rows = hidden[current.step.sample.rows].float()
+                current.logits[row] = nn.functional.linear(rows, gate.wg.weight.float())
+        except Exception as error:
+            self.recorder.fail(error)
+
+    @torch.compiler.disable
+    def _end(self, current: _Pass, given: Tensor | None) -> None:
+        try:
+            if not current.dropped:
+                return
+            any_layer = next(iter(current.dropped.values()))
+            self.recorder.move(any_layer.device)
+            nothing = torch.zeros_like(any_layer)
+            dropped = torch.stack([current.dropped.get(row, nothing) for row in range(len(current.ids))]).int()
+            shape = next((rows.shape for rows in current.logits if rows is not None), None)
+            logits = [rows if rows is not None and rows.shape == shape else None for rows in current.logits]
+            phase = DECODE if given is not None and _token_shape(given)[1:] == (1,) else PREFILL
+            inputs = None if given is None or given.is_floating_point() else given.flatten()
+            self.recorder.end(current.step, phase, current.ids, logits, inputs=inputs, dropped=dropped)
+        except Exception as error:
+            self.recorder.fail(error)
+
+
+def _token_shape(given: Tensor) -> torch.Size:
+    """Of a model's first input, which is token ids or their vectors."""
+    return given.shape[:-1] if given.is_floating_point() else given.shape
+
+
+def _ids_with_counts(counts: Tensor, tokens: int, top_k: int) -> Tensor:
+    """Ids [T, k] in which expert e occurs counts[e] times, and -1 for unused tokens, with no wait for the device."""
+    ids = torch.searchsorted(counts.cumsum(0), torch.arange(tokens * top_k, device=counts.device), right=True)
+    return ids.masked_fill_(ids == len(counts), -1).view(tokens, top_k)

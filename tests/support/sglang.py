@@ -1,0 +1,86 @@
+"""A real SGLang server, and a tiny checkpoint for it."""
+
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from tests.support.agent import eventually, free_port
+from tests.support.models import tiny_model
+from tests.support.rigs import ROOT, in_rig, plugin_path, process_group
+
+NAME = "served"
+
+
+def tiny_checkpoint(path):
+    """Saves a Qwen3-MoE of 4 layers with 8 experts: a family whose experts SGLang's balancer can move."""
+    model = tiny_model("qwen3_moe", hidden_size=64, head_dim=16, num_hidden_layers=4, norm_topk_prob=True)
+    model.save_pretrained(path)
+    return model
+
+
+@dataclass
+class Server:
+    http: httpx.Client
+    log: Path
+
+    def complete(self, prompt, tokens=6):
+        """Greedy. The new tokens, their log-probabilities, and how many of the prompt's came from the prefix cache."""
+        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+        answer = self.http.post(
+            "/generate", json={"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+        )
+        assert answer.is_success, answer.text
+        meta = answer.json()["meta_info"]
+        return answer.json()["output_ids"], [entry[0] for entry in meta["output_token_logprobs"]], meta["cached_tokens"]
+
+    def complete_all(self, prompts, tokens=4):
+        """The new tokens of concurrent requests, each of another length so that the batch keeps changing."""
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return [new for new, _, _ in pool.map(self.complete, prompts, range(tokens, tokens + len(prompts)))]
+
+
+def environment(home, folder=None, **variables):
+    """The plugin is always installed; `folder` is what switches it on."""
+    kernel = home / "site" / "cpu_experts-0.dist-info"
+    kernel.mkdir(parents=True, exist_ok=True)
+    (kernel / "METADATA").write_text("Name: cpu-experts\nVersion: 0\n")
+    (kernel / "entry_points.txt").write_text(
+        "[sglang.srt.plugins]\nexperts = tests.support.sglang_cpu_experts:install\n"
+    )
+    own = {
+        "PYTHONPATH": f"{plugin_path(home / 'site')}{os.pathsep}{ROOT}",
+        "HF_HUB_OFFLINE": 1,
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|0|0|0",  # Only checked for its length, without AMX.
+        "SGLANG_PLUGINS": "moescope",
+    }
+    own |= {"MOESCOPE_DIR": folder.root} if folder else {}
+    return os.environ | {name: str(value) for name, value in (own | variables).items()}
+
+
+@contextlib.contextmanager
+def launched(home, model, *arguments, folder=None, **variables):
+    """Yields a function that waits for the server, since the nodes of one engine have to start together."""
+    port, log = free_port(), home / "sglang.log"
+    command = in_rig(
+        "sglang", "python", "-m", "sglang.launch_server", "--model-path", model, "--served-model-name", NAME,
+        "--host", "127.0.0.1", "--port", port, "--device", "cpu", "--attention-backend", "torch_native",
+        "--dtype", "float32", "--max-total-tokens", 4096, "--max-running-requests", 16, "--chunked-prefill-size", 64,
+        "--skip-tokenizer-init", "--grammar-backend", "none", "--sleep-on-idle", *arguments,
+    )  # fmt: skip
+    if "--ep-size" in arguments:
+        variables["SGLANG_PLUGINS"] = "moescope,experts"
+    with (
+        process_group(command, log, environment(home, folder, **variables)) as child,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as http,
+    ):
+
+        def ready():
+            if child.poll() is not None:
+                raise RuntimeError(f"SGLang exited:\n{log.read_text()[-6000:]}")
+            return "fired up" in log.read_text() and Server(http, log)
+
+        yield lambda: eventually(ready, 550)

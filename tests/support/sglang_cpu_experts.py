@@ -1,0 +1,18 @@
+"""An SGLang plugin for the tests. SGLang's plain CPU kernel rejects the id -1 of another rank's expert; this skips it."""
+
+import torch
+
+
+def install():
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    HookRegistry.register("sglang.srt.layers.moe.fused_moe_native.moe_forward_native", local_experts, HookType.REPLACE)
+
+
+def local_experts(layer, x, topk_output, moe_runner_config):
+    output = torch.zeros_like(x)
+    for expert, (gate_up, down) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
+        gate, up = (x @ gate_up.T).chunk(2, -1)
+        weight = (topk_output.topk_weights * (topk_output.topk_ids == expert)).sum(-1, keepdim=True)
+        output += weight * ((torch.nn.functional.silu(gate) * up) @ down.T)
+    return output
