@@ -197,7 +197,7 @@ def test_the_shadow_predicts_what_the_router_then_does(family):
     trial = Trial("t", (Tuning(facts.layers, in_force), Tuning(facts.layers, in_force * 0.6, bias)), 32, 60)
     shadow = Shadow(trial, facts, steering.select, trial.candidates[0])
     padded, valid = torch.cat([logits, torch.randn(5, 8)]), torch.arange(37) < 32
-    assert shadow.take([padded] + [None] * (len(facts.layers) - 1), valid)
+    shadow.take([padded] + [None] * (len(facts.layers) - 1), valid)
     forecast = shadow.forecast()
     steer(tau=1.2, bias=BIAS[0])
     _, *now = first_routing(model)

@@ -1,6 +1,9 @@
 """A real model with the hook, and the agent's real loop, driven step by step in one process."""
 
 import contextlib
+import subprocess
+import sys
+import threading
 import time
 
 import torch
@@ -121,3 +124,27 @@ def closed_loop(folder, model=None, attach=(), **flags):
         yield loop
     finally:
         loop.handle.detach()
+
+
+@contextlib.contextmanager
+def serving(step):
+    """Calls `step` over and over on a thread, and yields the list of its results."""
+    stop, results = threading.Event(), []
+
+    def serve():
+        while not stop.wait(0.01):
+            results.append(step())
+
+    thread = threading.Thread(target=serve)
+    thread.start()
+    try:
+        yield results
+    finally:
+        stop.set()
+        thread.join()
+
+
+def rebalance(*arguments):
+    """The command, in a process of its own."""
+    command = [sys.executable, "-m", "moescope.cli.rebalance", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)

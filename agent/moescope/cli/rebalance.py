@@ -16,6 +16,7 @@ from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
 from moescope.cli.main import new_app, run_app
 from moescope.cli.rebalance_text import figures_table, parse_duration, parse_layers, status_lines
 from moescope.errors import MoescopeError, printable
+from moescope.routing.limits import LIMITS, check
 
 PENDING = 3  # the exit status when the engine has not taken the change up yet
 
@@ -120,15 +121,15 @@ def _temperature(text: str | None) -> float | str | None:
 
 
 def _request(asked: dict[str, Any], bias_file: Path | None) -> dict[str, Any]:
-    # NumPy is imported only here, which keeps --status quick.
-    from moescope.routing.bias_file import read_bias_file
-    from moescope.routing.tuning import LIMITS, check
-
     request = {name: value for name, value in asked.items() if value is not None}
     for name in LIMITS:
         if request.get(name, "auto") != "auto":
             check(name, request[name])
-    return request | ({"bias_document": read_bias_file(bias_file)} if bias_file else {})
+    if bias_file:
+        from moescope.routing.bias_file import read_bias_file
+
+        request["bias_document"] = read_bias_file(bias_file)
+    return request
 
 
 def _follow(client: Client, job: dict[str, Any], wait: float, say: Callable[[str], None]) -> dict[str, Any]:
@@ -150,7 +151,11 @@ def _follow(client: Client, job: dict[str, Any], wait: float, say: Callable[[str
 
 
 def main() -> None:
-    app = new_app()
+    app, at = new_app(), 1
+    while at < len(sys.argv) and sys.argv[at] in ("--dir", "--url", "--model", "--engine"):
+        at += 2
+    if at < len(sys.argv) and sys.argv[at] in _COMMANDS:  # These options may also stand before a subcommand.
+        sys.argv.insert(1, sys.argv.pop(at))
     if asked := _COMMANDS.get(sys.argv[1] if sys.argv[1:] else ""):
         app.callback()(lambda: None)
         app.command(sys.argv[1])(importlib.import_module(f"moescope.cli.{asked[0]}").command)

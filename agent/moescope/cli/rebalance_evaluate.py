@@ -11,6 +11,7 @@ import typer
 
 from moescope.cli.rebalance_text import figures_table, parse_layers
 from moescope.errors import MoescopeError, printable
+from moescope.routing.limits import check
 
 if TYPE_CHECKING:
     from moescope.hook.evaluation import Evaluator
@@ -38,7 +39,7 @@ def command(
     from moescope.hook.pretrained import encode, load_pretrained
     from moescope.prompts import read_prompts
     from moescope.routing.bias_file import bias_document, bias_from, read_bias_file, write_bias_file
-    from moescope.routing.tuning import Tuning, check, layer_rows
+    from moescope.routing.tuning import Tuning, layer_rows
 
     check("tau", tau)
     if bias is not None:

@@ -46,7 +46,10 @@ class ControlCollector:
             called = calls(engine)
             for action in dict.fromkeys(REMEDIES.values()):
                 yield RECOMMENDED(action in called, *engine.labels, action)
+            link = self._control.of(engine).link
             if engine.ranks:
+                yield PAUSED(any(answer and "paused" in answer.actions for answer in link.answers), *engine.labels)
+            if not link.refusal(""):
                 yield from self._settings(engine)
 
     def _history(self, labels: tuple[str, ...]) -> Iterator[Sample]:
@@ -74,4 +77,3 @@ class ControlCollector:
         yield BUDGET(link.settings().controller.budget, *labels)
         yield AT_BUDGET(bool(control.automatic.at_budget), *labels)
         yield FROZEN(self._control.frozen, *labels)
-        yield PAUSED(any(answer and "paused" in answer.actions for answer in link.answers), *labels)

@@ -80,7 +80,7 @@ class Evaluator:
         scores = self._found.logits_scoring == "probabilities"
         shadow = Shadow(Trial("", tuple(candidates), 0, 0), self.model, self._steering.select, Tuning(), scores=scores)
         shadow.take(logits[:, :: -(-logits.shape[1] // SAMPLE_TOKENS)], None)
-        return shadow.forecast()
+        return shadow.forecast() or {}
 
     def sample(self, prompts: Iterable[Sequence[int]]) -> tuple[Tensor, Array]:
         """Unsteered logits [L, T, E] of the first prompts, and the counts [L, E] of all."""

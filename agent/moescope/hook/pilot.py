@@ -106,9 +106,8 @@ class Pilot:
         if (shadow := self._shadow) is None:
             return
         try:
-            if not shadow.take(logits, valid):
+            if (forecast := shadow.step(logits, valid)) is None:
                 return
-            forecast = shadow.forecast()
         except Exception as failure:
             forecast = {"error": _words(failure)}
         self._shadow = self._recorder.tap = None

@@ -20,6 +20,8 @@ from moescope.routing.tuning import Tuning
 
 MIN_ROWS = 32
 _MAX_CELLS = 1 << 23  # of logits kept on the device, over all layers
+_SLICE_SECONDS = 0.01
+_SLICE_SHARE = 0.25  # of the time between steps, where that is longer
 
 
 class Shadow:
@@ -35,10 +37,26 @@ class Shadow:
         self._wanted = min(trial.rows, max(MIN_ROWS, _MAX_CELLS // (len(model.layers) * model.experts)))
         self._samples: list[tuple[list[Tensor | None], Tensor | None]] = []
         self._rows = 0
-        self._deadline = time.monotonic() + trial.seconds
+        self._started = time.monotonic()
+        self._steps = 0
+        self._settings = [
+            np.stack(part) for part in zip(*(each.dense(model) for each in trial.candidates), strict=True)
+        ]
+        self._results = np.full((3, len(trial.candidates), len(model.layers)), np.nan)
+        self._tokens: list[int] = []  # of the layers that are done
 
-    def take(self, logits: Layers, valid: Tensor | None) -> bool:
-        """Keeps one step's sample, [L, R, E] and [R]. Returns whether there is now enough."""
+    def step(self, logits: Layers, valid: Tensor | None) -> dict[str, Any] | None:
+        """Takes each step's sample, [L, R, E] and [R], until it gives the forecast."""
+        self._steps += 1
+        waited = time.monotonic() - self._started
+        if not self._tokens:
+            self.take(logits, valid)
+        if self._rows < (self._wanted if waited < self.trial.seconds else MIN_ROWS):
+            return None
+        # The layers are spread over several steps, so that no request sees one long stall.
+        return self.forecast(max(_SLICE_SECONDS, _SLICE_SHARE * waited / self._steps))
+
+    def take(self, logits: Layers, valid: Tensor | None) -> None:
         if isinstance(logits, Tensor):
             layers: list[Tensor | None] = list(logits.detach().clone().unbind())
         else:
@@ -46,26 +64,25 @@ class Shadow:
         self._samples.append((layers, valid))
         rows = max((len(rows) for rows in layers if rows is not None), default=0)
         self._rows += int(valid.sum()) if valid is not None and valid.is_cpu else rows
-        return self._rows >= (self._wanted if time.monotonic() < self._deadline else MIN_ROWS)
 
-    def forecast(self) -> dict[str, Any]:
-        """JSON: tokens sampled [L]; and ELBI, entropy and the share of weight moved, each [candidates, L]."""
-        model, candidates = self._model, self.trial.candidates
-        settings = [np.stack(arrays) for arrays in zip(*(each.dense(model) for each in candidates), strict=True)]
-        results = np.full((3, len(candidates), len(model.layers)), np.nan)
-        tokens = [0] * len(model.layers)
-        for row in range(len(model.layers)):
+    def forecast(self, seconds: float = math.inf) -> dict[str, Any] | None:
+        """JSON: tokens sampled [L]; and ELBI, entropy and the share of weight moved, each [candidates, L].
+
+        None if `seconds` ran out first. The next call goes on from there.
+        """
+        deadline, layers = time.monotonic() + seconds, self._model.layers
+        while (row := len(self._tokens)) < len(layers):
+            if time.monotonic() > deadline:
+                return None
             logits = self._logits(row)
-            if logits is not None and len(logits):
-                tokens[row] = len(logits)
-                own = (torch.from_numpy(array[:, row]).to(logits.device) for array in settings)
-                results[:, :, row] = self._route(row, logits, *own)
-        listed = [
-            [[x if math.isfinite(x) else None for x in row] for row in part] for part in results.round(5).tolist()
-        ]
-        return dict(zip(("elbi", "entropy", "moved"), listed, strict=True), tokens=tokens, layers=model.layers)
+            if len(logits):
+                own = (torch.from_numpy(array[:, row]).to(logits.device) for array in self._settings)
+                self._results[:, :, row] = self._route(row, logits, *own)
+            self._tokens.append(len(logits))
+        listed = np.where(np.isfinite(self._results), self._results.round(5).astype(object), None).tolist()
+        return dict(zip(("elbi", "entropy", "moved"), listed, strict=True), tokens=self._tokens, layers=layers)
 
-    def _logits(self, row: int) -> Tensor | None:
+    def _logits(self, row: int) -> Tensor:
         """The layer's real, finite rows, as they were before the temperature in force."""
         parts = [
             rows if valid is None else rows[valid.to(rows.device)]
@@ -73,7 +90,7 @@ class Shadow:
             if (rows := layers[row]) is not None
         ]
         if not parts:
-            return None
+            return torch.zeros(0)
         logits = torch.cat(parts).float()
         logits = (logits.clamp_min(1e-30).log() if self._scores else logits) * float(self._tau[row])
         return logits[logits.amax(-1).isfinite()]

@@ -49,7 +49,7 @@ class Control:
             job.advance()
 
     def start(self, request: Request) -> Job:
-        self.cancel("a later request took its place")
+        self.cancel("a later request took its place; `rebalance --status` shows what is in force")
         limits = self.link.settings().controller
         # Without the longer rest, the controller would undo a reset at once.
         self.automatic.rest(limits.review_seconds if request.reset else limits.pause_seconds)
@@ -130,6 +130,8 @@ class ControlLoop:
         """JSON for the page and for `rebalance --status`."""
         control, now = self.of(engine), time.monotonic()
         link = control.link
+        # Beside a rank that does not read orders, only its answer tells.
+        theirs = {action for answer in link.answers if answer for action in answer.actions} if link.refusal("") else ()
         waiting = [change.text for change in link.changes if not change.confirmed]
         return {
             "frozen": self.frozen,
@@ -143,7 +145,8 @@ class ControlLoop:
                 }
                 for change in link.changes
                 if change.confirmed and engine.ranks
-            ],
+            ]
+            + [{"action": name, "text": name, "source": "another pod", "expires_in": None} for name in sorted(theirs)],
             "pending": f"{' and '.join(waiting) or 'new settings'}, from the engine's next step"
             if link.pending
             else None,

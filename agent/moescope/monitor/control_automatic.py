@@ -15,7 +15,7 @@ from moescope.monitor.control_advice import cache_choice, calls
 from moescope.monitor.control_changes import Change
 from moescope.monitor.control_job import Job, Waiting, apply, dry_run, figures, measure
 from moescope.monitor.control_link import Link
-from moescope.routing.measures import Measures, elbi, layer_mean
+from moescope.routing.measures import Measures, elbi, layer_mean, ratio
 from moescope.routing.steps import Array
 from moescope.routing.tuning import Tuning
 from moescope.settings import Settings
@@ -260,5 +260,5 @@ class Automatic:
             return set()
         rows = self.link.wanted.dense(engine.model)[0] != 1
         window = engine.health.judge.window
-        off = window.entropy / np.maximum(window.entropy_weight, 1e-9) - engine.health.baseline.entropy
+        off = ratio(window.entropy, window.entropy_weight) - engine.health.baseline.entropy
         return set(changes[-1].tuning.layers) if abs(layer_mean(off[rows])) > _OFF_BASELINE else set()

@@ -61,7 +61,10 @@ class Link:
             return "the engine is not running"
         if ranks[0].identity.rank and self.engine.partial:
             return "rank 0 of this engine is not here; ask the agent beside it"
-        refusals = (answer.refusals.get(action) if answer else "its hook takes no orders" for answer in self.answers)
+        refusals = (
+            answer.refusals.get(action) if answer else "its hook is still starting, or takes no orders"
+            for answer in self.answers
+        )
         return next(filter(None, refusals), "")
 
     def note(self, action: str, source: str, outcome: str, text: str) -> None:
@@ -123,7 +126,7 @@ class Link:
         if any(self._digests.get(layer, digest) != digest for layer, digest in digests.items()):
             self.drop(self.of("manual", *ROUTER_ACTIONS), "lapsed", "the engine has another checkpoint")
         self._ranks, self._digests, self._config = ranks, self._digests | digests, None
-        if self.active:
+        if self.active or any(answer and answer.digest for answer in self.answers):  # Its files may have been lost.
             self._send()
 
     def _follow_config(self) -> None:

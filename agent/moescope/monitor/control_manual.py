@@ -15,9 +15,10 @@ from moescope.monitor.control_job import Job, Waiting, apply, dry_run, figures, 
 from moescope.monitor.control_link import Link
 from moescope.routing.bias_file import bias_from
 from moescope.routing.cache import CacheStatus
+from moescope.routing.limits import LIMITS, check
 from moescope.routing.measures import layer_mean
 from moescope.routing.steps import Array
-from moescope.routing.tuning import LIMITS, ROUTER_ACTIONS, Tuning, check, layer_rows
+from moescope.routing.tuning import ROUTER_ACTIONS, Tuning, layer_rows
 from moescope_rebalance import router
 from moescope_rebalance.controller import LOAD_CONDITIONS
 
@@ -181,7 +182,9 @@ def _acknowledged(link: Link) -> str:
     ranks, total = len(link.answers), link.engine.latest.identity.ranks
     steps = {answer.step for answer in link.answers if answer}
     when = f" from step {steps.pop()}" if len(steps) == 1 and None not in steps else ""
-    elsewhere = " The others answer to the agents in their own pods." * link.engine.partial
+    elsewhere = (
+        " The others answer in their own pods; layers that only they hold stay as they are." * link.engine.partial
+    )
     return f"Acknowledged by {ranks} of {max(ranks, total)} rank{'s' * (max(ranks, total) > 1)}{when}.{elsewhere}"
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from moescope.routing.tuning import LIMITS
+from moescope.routing.limits import LIMITS
 
 Action = Literal["tau", "bias", "capacity", "cache"]  # what `--auto` may list; the cache is automatic anyway
 
@@ -26,13 +26,13 @@ class ControllerSettings(BaseModel):
     sample_tokens: int = Field(512, ge=32, le=8192, description="Tokens that a dry run samples.")
     verify_tokens: int = Field(1024, ge=64, le=1 << 20, description="Tokens that an action's effect is measured on.")
 
-    budget: float = Field(0.04, gt=0, le=1, description="Share of routing weight that an automatic bias may move.")
+    budget: float = Field(0.05, gt=0, le=1, description="Share of routing weight that an automatic bias may move.")
     restore_budget: float = Field(
         0.35, gt=0, le=1, description="The same for a temperature, which only ever restores the baseline's entropy."
     )
     tau_step: float = Field(2.5, gt=1, le=10, description="Largest factor by which one action changes tau.")
     tau_limit: float = Field(4, gt=1, le=_TAU[1], description="An automatic tau stays within this factor of 1.")
-    bias_step: float = Field(0.2, ge=_BIAS[0], le=_BIAS[1], description="Largest change of a bias in one action.")
+    bias_step: float = Field(0.3, ge=_BIAS[0], le=_BIAS[1], description="Largest change of a bias in one action.")
     bias_limit: float = Field(0.4, ge=_BIAS[0], le=_BIAS[1], description="Bound of an automatic bias, in logits.")
     capacity_step: float = Field(1.5, gt=1, le=10, description="Largest factor by which one action raises capacity.")
     capacity_limit: float = Field(4, ge=_CAPACITY[0], le=_CAPACITY[1], description="Largest automatic capacity factor.")

@@ -1,4 +1,4 @@
-"""Everything that can be changed in a running engine, and its limits."""
+"""Everything that can be changed in a running engine."""
 
 from __future__ import annotations
 
@@ -11,30 +11,16 @@ from typing import Any
 import numpy as np
 
 from moescope.errors import MoescopeError
-from moescope.routing.model import MAX_EXPERTS, Model
+from moescope.routing.limits import LIMITS, check
+from moescope.routing.model import Model
 from moescope.routing.steps import Array
 
-LIMITS: dict[str, tuple[float, float]] = {
-    "tau": (0.1, 10.0),
-    "bias": (0.001, 3.0),  # of its bound, in logits
-    "cache_size": (1, MAX_EXPERTS),
-    "capacity_factor": (0.1, 64.0),
-    "ttl": (1.0, 30 * 86400.0),  # seconds
-}
 ROUTER_ACTIONS = ("tau", "bias", "cooldown")
 ACTIONS = (*ROUTER_ACTIONS, "cache_size", "capacity_factor", "paused")
 
 NEUTRAL: dict[str, Any] = {
     "tau": 1.0, "bias": 0.0, "cooldown": False, "cache_size": None, "capacity_factor": None, "paused": False,
 }  # fmt: skip
-
-
-def check(name: str, value: float) -> None:
-    """Refuses a value outside `LIMITS[name]`, and NaN."""
-    low, high = LIMITS[name]
-    if not low <= value <= high:
-        unit = " seconds" * (name == "ttl")
-        raise MoescopeError(f"{name.replace('_', ' ')} must be from {low:g} to {high:.10g}{unit}, not {value}")
 
 
 def layer_rows(layers: Sequence[int] | None, model: Model) -> Array:

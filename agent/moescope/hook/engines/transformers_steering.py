@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from moescope.exchange.orders import Inbox
 from moescope.hook.engines.transformers import Watch
-from moescope.hook.engines.transformers_layers import Found, Layer
+from moescope.hook.engines.transformers_layers import Found, Layer, router_matrices
 from moescope.hook.override import Method, override
 from moescope.hook.pilot import Knob, Pilot
 from moescope.hook.steering import Steering
@@ -50,9 +50,11 @@ class RouterSteering(Steering):
         self._found = found
         self._originals: dict[int, Method] = {}
         self._undo = [
-            override(layer.router, "forward", partial(self._around, row, layer, _matrices(layer.router)[-1].shape))
+            override(
+                layer.router, "forward", partial(self._around, row, layer, router_matrices(layer.router)[-1].shape)
+            )
             for row, layer in enumerate(found.layers)
-            if layer.router is not None and _matrices(layer.router)
+            if layer.router is not None and router_matrices(layer.router)
         ]
 
     def follow_orders(self, watch: Watch, knobs: Mapping[str, Knob]) -> None:
@@ -94,7 +96,7 @@ class RouterSteering(Steering):
 
         cause = "it does not make them with one plain matrix product"
         if layer.router is not None and row in self._originals:
-            first, last = (_matrices(layer.router)[at] for at in (0, -1))
+            first, last = (router_matrices(layer.router)[at] for at in (0, -1))
             device = next(_devices(layer.router), logits.device)
             extras = self._extras(layer.router, len(logits), device)
             for shape in ((1,), (1, 1)):  # Some routers want a batch dimension.
@@ -112,8 +114,9 @@ class RouterSteering(Steering):
 
     def _extras(self, router: nn.Module, tokens: int, device: torch.device) -> dict[str, Any]:
         """The router's other arguments: a correction bias that its block holds, or the token ids of a hash router."""
+        if not (names := list(inspect.signature(type(router).forward).parameters)[2:]):
+            return {}
         block = next(module for module in self._found.stack.modules() if router in module._modules.values())
-        names = list(inspect.signature(type(router).forward).parameters)[2:]
         extras = {name: getattr(block, name) for name in names if hasattr(block, name)}
         return extras | {
             name: torch.zeros(tokens, dtype=torch.long, device=device) for name in {"input_ids"} & {*names}
@@ -158,9 +161,5 @@ def choice(outputs: Any) -> tuple[int, int]:
     return min(alike, key=lambda at: abs(at - ids_at + 0.5)), ids_at
 
 
-def _matrices(router: nn.Module) -> list[Tensor]:
-    return [weight for weight in router.parameters() if weight.ndim == 2 and min(weight.shape) > 1]
-
-
-def _devices(module: nn.Module) -> Any:
+def _devices(module: nn.Module) -> Iterator[torch.device]:
     return (weight.device for weight in module.parameters() if not weight.is_meta)
