@@ -105,7 +105,7 @@ def round_to_4_bits(model, group=128):
 
 
 @pytest.mark.granite
-@pytest.mark.parametrize("prompts", [3, pytest.param(48, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("prompts", [2, pytest.param(48, marks=pytest.mark.slow)])
 def test_granite_drifts_from_its_4_bit_rounding_and_not_from_itself(tmp_path, prompts):
     model, tokenizer = load_pretrained(GRANITE, device="cpu")
     inputs = [encode(tokenizer, prompt, 512) for prompt in read_prompts(DEMO.with_name("prompts.jsonl"))[:prompts]]

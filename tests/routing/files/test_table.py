@@ -55,6 +55,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, text, saved):
     ("text", "layers"),
     [
         ("0,1,2,3\n5,6,7,8\n", (0,)),
+        ("# layer,0,1,2,3\n3,5,6,7,8\n", (3,)),
         (",0,1,2,3\n3,5,6,7,8\n", (3,)),
         ("e0,e1,e2,e3\nL3,5,6,7,8\n", (3,)),
         ("model.layers.3.mlp,5,6,7,8\n", (3,)),
@@ -94,6 +95,7 @@ def test_a_list_without_zeros_does_not_claim_to_know_the_experts(read):
         ("0,9,9,5\n1,8,9,7\n2,9,3,5\n", "may be layer numbers"),
         ("expert,layer_0,layer_1\n0,5,6\n1,7,8\n", "transpose"),
         ("layer,0,1,3\n0,5,6,7\n", "number every expert once"),
+        ("layer,#REF!,1,2\n0,5,6,7\n", "number every expert once"),
         (MATRIX + "Total,1,2,3,4\n", "'Total' is no layer number"),
         (MATRIX + "2,1,2,3,4\n", "more than one row"),
         ("layer,expert\n0,1\n", "one column each"),

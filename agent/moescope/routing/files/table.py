@@ -56,17 +56,18 @@ def _rows(text: str) -> Iterator[Row]:
     delimiter = next((mark for mark in "\t;|, " if sum(mark in line for line in sample) * 2 > len(sample)), ",")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        filled = (
-            (reader.line_num, cells)
-            for cells in map(_trimmed, reader)
-            if cells and not (_COMMENT.match(cells[0]) and not _named_columns(cells))
-        )
+        filled = ((reader.line_num, cells) for cells in map(_trimmed, reader) if cells and not _is_comment(cells))
         head = list(islice(filled, _HEAD_ROWS))
         margin = min((next(at for at, cell in enumerate(cells) if cell) for _, cells in head), default=0)
         for line, cells in chain(head, filled):
             yield line, cells if any(cells[:margin]) else cells[margin:]
     except csv.Error as error:
         raise MoescopeError(f"line {reader.line_num}: not CSV ({error})") from None
+
+
+def _is_comment(cells: list[str]) -> bool:
+    """`numpy.savetxt` writes its header as a comment, which is kept."""
+    return bool(_COMMENT.match(cells[0])) and not any(_names("layer", cell) for cell in cells)
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -184,11 +185,12 @@ def _layout(line: int, names: list[str], width: int) -> tuple[int | None, list[i
     if len(names) == width - 1 and _number(names[0]) is not None:  # R writes no heading over the rows' names.
         names = ["", *names]
     numbers = {column: number for column, name in enumerate(names) if (number := _number(name)) is not None}
-    lowest = min(min(numbers.values(), default=0), 1)
-    if not numbers or sorted(numbers.values()) != list(range(lowest, lowest + len(numbers))):
+    label = next((column for column, name in enumerate(names) if _names("layer", name)), None if 0 in numbers else 0)
+    # Experts may count from 1, unless another column could be expert 0's under a damaged heading.
+    first = int(0 not in numbers.values() and len(numbers) + (label is not None) == len(names))
+    if not numbers or sorted(numbers.values()) != list(range(first, first + len(numbers))):
         raise MoescopeError(f"line {line}: a header must number every expert once, as in `layer,0,1,...`")
-    named = (column for column, name in enumerate(names) if _names("layer", name))
-    return next(named, None if 0 in numbers else 0), sorted(numbers, key=numbers.__getitem__)
+    return label, sorted(numbers, key=numbers.__getitem__)
 
 
 def _number(cell: str) -> int | None:
