@@ -23,7 +23,8 @@ from tests.support.models import published
 
 LAYERS, TOP_K, ROUNDS = 24, 8, 7
 BEATS = 6  # heartbeats in a round
-CASES = (  # batch, length, experts, steps between two heartbeats (0.5 s), and the share of the faster peer's time to stay under
+# Batch, length, experts, steps between two heartbeats (0.5 s), and the share of the faster peer's time to stay under.
+CASES = (
     (1, 1, 32, 24, 1 / 2),
     (64, 1, 256, 24, 1 / 4),
     (8, 512, 256, 4, 1 / 20),

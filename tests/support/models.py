@@ -11,7 +11,7 @@ from moescope.exchange.rank import RankState
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-_TINY = dict(  # noqa: C408
+TINY = dict(  # noqa: C408
     vocab_size=128, hidden_size=32, intermediate_size=16, moe_intermediate_size=16, shared_expert_intermediate_size=16,
     num_hidden_layers=3, num_attention_heads=4, num_key_value_heads=4, head_dim=8, max_position_embeddings=8192,
     num_experts=8, num_local_experts=8, n_routed_experts=8, num_experts_per_tok=2, n_group=2, topk_group=1,
@@ -24,7 +24,7 @@ _TINY = dict(  # noqa: C408
 def tiny_config(family, **changes):
     config = transformers.CONFIG_MAPPING[family]
     default = config()
-    return config(**{name: value for name, value in _TINY.items() if hasattr(default, name)} | changes)
+    return config(**{name: value for name, value in TINY.items() if hasattr(default, name)} | changes)
 
 
 def tiny_model(family="granitemoe", seed=0, **changes):

@@ -49,18 +49,24 @@ def command(
 
 def _run(program: list[str], root: Path) -> int:
     path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
-    try:
-        child = subprocess.Popen(program, env=os.environ | {"MOESCOPE_DIR": str(root), "PYTHONPATH": path})
-    except OSError as error:
-        raise MoescopeError(f"cannot run {program[0]!r}: {error.strerror}") from None
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
 
     def forward(number: int, _: object) -> None:
-        if number != signal.SIGINT or not _has_terminal():  # A terminal has sent Ctrl-C to the child already.
+        if child is None:
+            early.append(number)
+        elif number != signal.SIGINT or not _has_terminal():  # A terminal has sent Ctrl-C to the child already.
             child.send_signal(number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, forward)
+    try:
+        child = subprocess.Popen(program, env=os.environ | {"MOESCOPE_DIR": str(root), "PYTHONPATH": path})
+    except OSError as error:
+        raise MoescopeError(f"cannot run {program[0]!r}: {error.strerror}") from None
+    for pending in early:
+        child.send_signal(pending)
     return child.wait()
 
 

@@ -1,0 +1,97 @@
+"""Builds every transformers family with routed experts tiny, and compares the hook's counts with an independent one."""
+
+import inspect
+import tempfile
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+import moescope
+from moescope.errors import MoescopeError
+from moescope.exchange.folder import Folder
+from tests.support.models import TINY, chosen_ids, count, left_padded, published
+
+MAX_PARAMETERS = 30_000_000
+SIZES = TINY | {"moe_num_experts": 8, "moe_k": 2, "moe_topk": 2, "top_k_experts": 2, "enable_moe_block": True}
+
+
+def text_configs():
+    """{family: config class}, with the text part of a multimodal family."""
+    root = Path(transformers.__file__).parent / "models"
+    for name, config in transformers.CONFIG_MAPPING.items():
+        folder = config.__module__.split(".")[-2]
+        source = root / folder / f"modeling_{folder}.py"
+        if name == folder and source.exists() and "self.experts = " in source.read_text():
+            yield name, config().get_text_config().__class__ if config.sub_configs else config
+
+
+def attempts(config):
+    """Smaller and smaller changes to the defaults, since families tie their sizes together in different ways."""
+    default = config()
+    sizes = {name: value for name, value in SIZES.items() if hasattr(default, name)}
+    for name, value in vars(default).items():
+        if name not in sizes and isinstance(value, int) and value > 1000 and ("size" in name or "dim" in name):
+            sizes[name] = 128 if "vocab" in name else 32
+    yield sizes
+    yield sizes | {"num_hidden_layers": 6}
+    yield {name: value for name, value in sizes.items() if "head" not in name} | {"num_hidden_layers": 6}
+    yield {name: value for name, value in sizes.items() if name != "num_hidden_layers" and "head" not in name}
+
+
+def build(config, batch):
+    module = inspect.getmodule(transformers.MODEL_MAPPING.get(config, None)) or __import__(
+        config.__module__.replace("configuration_", "modeling_"), fromlist=["*"]
+    )
+    name = config.__name__.removesuffix("Config")
+    kind = getattr(module, f"{name}Model", None) or getattr(module, f"{name.removesuffix('Text')}Model")
+    for sizes in attempts(config):
+        try:
+            with torch.device("meta"):
+                if kind(config(**sizes)).num_parameters() > MAX_PARAMETERS:
+                    continue
+            model = kind(config(**sizes)).eval()
+            if any(path.endswith(".experts") for path, _ in model.named_modules()):
+                return model, model(**batch)[0]
+        except Exception:
+            continue
+    raise LookupError
+
+
+def outcome(config):
+    batch = left_padded([9, 3, 6])
+    try:
+        model, plain = build(config, batch)
+    except Exception:
+        return "Not tried: it does not run when built tiny"
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            handle = moescope.attach(model, folder)
+        except MoescopeError:
+            return "Refused with an error"
+        with handle, chosen_ids(model) as calls:
+            watched = model(**batch)[0]
+        (state,) = published(Folder.at(folder))
+    expected = count(calls, [batch["attention_mask"]], state.identity.model.experts)
+    if not (np.array_equal(state.totals.counts, expected) and torch.allclose(plain, watched, 0, 0, equal_nan=True)):
+        return "Wrong"
+    return "Exact, with entropy" if state.totals.sampled.any() else "Exact, without entropy"
+
+
+def main():
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    families = defaultdict(list)
+    with torch.no_grad():
+        for name, config in text_configs():
+            families[outcome(config)].append(name)
+    print("| Result | Families |\n|---|---|")
+    for result, names in sorted(families.items()):
+        print(f"| {result} ({len(names)}) | {', '.join(sorted(names))} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+import os
+import signal
+import subprocess
+import sys
+
+from tests.support.agent import MOESCOPE, process
+from tests.support.models import published
+
+PROGRAM = """
+import sys, tempfile, transformers
+from tests.support.models import left_padded, tiny_model
+
+tiny_model("mixtral").generate(**left_padded([5, 2]), min_new_tokens=3, max_new_tokens=3)
+tiny_model("olmoe")(**left_padded([4]))
+with tempfile.TemporaryDirectory() as saved:
+    tiny_model("granitemoe").save_pretrained(saved)
+    transformers.AutoModelForCausalLM.from_pretrained(saved)(**left_padded([6]))
+dense = tiny_model("llama")
+dense.generate(**left_padded([4]), max_new_tokens=2), dense(**left_padded([4]))
+sys.exit(7)
+"""
+
+
+def run(folder):
+    return [*MOESCOPE, "run", "--dir", folder.root, "--listen", "127.0.0.1:0", "--"]
+
+
+def test_an_unchanged_program_is_watched_and_its_dense_model_gets_one_line(folder):
+    done = subprocess.run([*run(folder), sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert done.returncode == 7, done.stderr
+    assert [state.totals.tokens[0] for state in published(folder)] == [7 + 2 * 2, 4, 6]
+    assert done.stderr.count("not watching") == done.stderr.count("LlamaForCausalLM has no Mixture-of-Experts") == 1
+
+
+def test_a_program_keeps_its_own_sitecustomize_and_pays_for_no_import(folder, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('own')")
+    script = "import sys; print({'torch', 'numpy'} & set(sys.modules))"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run([*run(folder), sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert done.stdout.splitlines()[-2:] == ["own", "set()"] and done.stdout.count("own") == 2  # The first is `run`'s.
+
+
+def test_a_signal_reaches_the_program(folder):
+    with process([*run(folder), "sh", "-c", "echo ready; exec sleep 60"], stdout=subprocess.PIPE) as running:
+        running.stdout.readline()
+        running.terminate()
+        assert running.wait(60) == 128 + signal.SIGTERM
+
+
+def test_a_missing_program_gets_a_clear_error(folder):
+    done = subprocess.run([*run(folder), "no-such-program"], capture_output=True, text=True)
+    assert done.returncode == 2 and "cannot run 'no-such-program'" in done.stderr
