@@ -120,6 +120,7 @@ class TestTensorAndPipelineParallel:
         assert [state.identity.model.layers for state in states] == [(0, 1), (0, 1), (2, 3), (2, 3)]
         assert [bool(state.totals.counts.any()) for state in states] == [True, False, True, False]
         assert [bool(state.totals.step_seconds.any()) for state in states] == [True, False, False, False]
+        assert states[0].totals.distinct.tolist() == states[2].totals.distinct.tolist()
         assert [run.agent.value(name) for name in ("moe_ranks", "moe_hook_up", "moe_partial_view")] == [4, 1, 0]
 
     def test_an_idle_engine_answers_pending_and_obeys_from_its_next_step(self, run):

@@ -1,4 +1,4 @@
-"""A decoder with random weights that is hooked as vLLM's and SGLang's are, and replayed with no Python in its layers."""
+"""A decoder with random weights, hooked as vLLM's and SGLang's are, and replayed with no Python in its layers."""
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -22,7 +22,7 @@ def staged(folder, model, device="cpu", max_tokens=64, **options):
 
 
 class Decoder:
-    """Projections of attention's size, then routed experts. All layers share weights but the router's, to save memory."""
+    """Projections of attention's size, then routed experts. To save memory, layers differ only in their routers."""
 
     def __init__(self, model, device, hidden=32, width=16, dtype=torch.float32):
         random = torch.Generator(device).manual_seed(0)

@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ import numpy as np
 import torch
 
 from moescope.hook.engines.transformers_layers import find_layers
+from tests.support import control
 from tests.support.agent import eventually, free_port
 from tests.support.models import chosen_ids, count, tiny_model
 from tests.support.rigs import ROOT, in_rig, plugin_path, process_group
@@ -130,7 +129,6 @@ def serving(home, model, *arguments, folder=None, **variables):
 
 def rebalance(folder, *arguments):
     """The real command. Unless told otherwise, it waits as long as a loaded machine may need."""
-    command = [sys.executable, "-m", "moescope.cli.rebalance", "--dir", folder.root, "--wait", 300, *arguments]
-    answer = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    answer = control.rebalance("--dir", folder.root, "--wait", 300, *arguments)
     print(answer.stdout, answer.stderr)
     return answer

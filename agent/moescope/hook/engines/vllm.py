@@ -15,7 +15,7 @@ from moescope.exchange.rank import Identity
 from moescope.hook.engines.vllm_layers import Layer, describe, find_layers
 from moescope.hook.engines.vllm_ranks import Position, follow_placement, label
 from moescope.hook.engines.vllm_steering import arm, carry_directives, directive_of
-from moescope.hook.engines.vllm_taps import FUSED, Tap, hook_layer, make_tap
+from moescope.hook.engines.vllm_taps import FUSED, Tap, hook_layer, make_tap, slow_kernels
 from moescope.hook.facts import gpu_uuids
 from moescope.hook.override import Method, override
 from moescope.hook.pilot import Pilot
@@ -59,7 +59,9 @@ def _then_watch(original: Method) -> Method:
     def load_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(worker, *args, **kwargs)
         with _harmless():
-            if layers := find_layers(worker.get_model(), worker.vllm_config):
+            if worker.device.type not in ("cuda", "cpu"):  # There, every step would wait for the copy of its counts.
+                log.warning("moescope: cannot watch a vLLM on %s devices; it runs unwatched", worker.device.type)
+            elif layers := find_layers(worker.get_model(), worker.vllm_config):
                 worker.moescope = Watch(worker, layers)
             else:
                 log.warning("moescope: this worker holds no Mixture-of-Experts layers that it recognises")
@@ -173,4 +175,4 @@ def _key_compiled_graphs() -> None:
     """vLLM keys its cache of compiled graphs by these variables. A graph has the taps in it, or has not, for good."""
     from vllm import envs
 
-    envs.environment_variables["MOESCOPE_TAPS"] = lambda: f"{moescope.__version__} {' '.join(armed())}"
+    envs.environment_variables["MOESCOPE_TAPS"] = lambda: repr((moescope.__version__, armed(), slow_kernels()))

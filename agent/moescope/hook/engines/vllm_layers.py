@@ -33,7 +33,9 @@ def find_layers(model: nn.Module, config: Any) -> list[Layer]:
         for name, child in block.named_children():
             number = re.search(r"\.(\d+)\.", f"{path}.{name}")
             if number and "routed_experts" in child._modules:
-                gates = (child._modules.get("gate"), block._modules.get("gate"), block._modules.get("router"))
+                # A LoRA wrapper stands between the runner and the block that holds its gate.
+                siblings = (model.get_submodule(path.rpartition(".")[0]) if name == "base_layer" else block)._modules
+                gates = (child._modules.get("gate"), siblings.get("gate"), siblings.get("router"))
                 layers[int(number[1])] = Layer(int(number[1]), child, next(filter(None, gates), None))
             elif hasattr(child, "capture_fn") and hasattr(child, "layer_id"):
                 layers.setdefault(child.layer_id, Layer(child.layer_id, source=child))

@@ -24,6 +24,10 @@ FUSED = (
 )
 
 
+def slow_kernels() -> bool:
+    return os.environ.get("MOESCOPE_SLOW_KERNELS") == "1"
+
+
 def make_tap(staging: Staging, row: int, position: Position, config: Any, fail: Callable[[Exception], None]) -> Tap:
     """Stages the rows of a layer that this rank owns. `config` is the VllmConfig."""
     if config.parallel_config.data_parallel_size == 1 and position.shards == 1:
@@ -53,7 +57,7 @@ def make_tap(staging: Staging, row: int, position: Position, config: Any, fail: 
 
 def hook_layer(layer: Layer, row: int, tap: Tap | None, steering: Steering | None, config: Any) -> bool:
     """Wraps the layer's routing in whichever of the two it is given. False if its ids are out of reach."""
-    slow = os.environ.get("MOESCOPE_SLOW_KERNELS") == "1"
+    slow = slow_kernels()
     if tap and slow and layer.source is not None and layer.source.capture_fn is None:
         layer.source.capture_fn = lambda ids: tap(ids, None)
         return True
