@@ -153,12 +153,12 @@ def find_weighting(select: Select, row: int, model: Model, device: torch.device)
         with torch.no_grad():
             weights, ids = select(row, logits - 1)
             wanted = by_expert(weights, ids, model.experts)
-            biased = logits - 1 + torch.where(wanted > 0, push, -push)
+            biased = logits - 1 + torch.where(wanted != 0, push, -push)
             weights, ids = select(row, biased.clone())
             errors = {}
             for name in WEIGHTINGS:
                 found = by_expert(unbiased(weights, ids, logits - 1, biased, model.scoring, name), ids, model.experts)
-                errors[name] = float(((found - wanted).abs().sum(-1) / wanted.sum(-1)).median())
+                errors[name] = float(((found - wanted).abs().sum(-1) / wanted.abs().sum(-1)).median())
     except Exception:  # Such a router still takes a temperature.
         return None
     best = min(errors, key=errors.__getitem__)

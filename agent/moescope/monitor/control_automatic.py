@@ -25,6 +25,7 @@ from moescope_rebalance.controller import SMALLEST_GAIN, Pacing, delivered, limi
 _FLAGS = {"tau": "tau", "bias": "bias", "capacity": "capacity_factor", "cache": "cache_size"}
 _OFF_BASELINE = 0.15  # nats, in the mean of the layers that have an automatic temperature
 _NEAR_BASELINE = 0.05  # ELBI
+_SAMPLE_SECONDS = 10.0  # No one is waiting, and one prompt is a poor sample of the traffic.
 
 Check = Waiting[tuple[bool, str]]  # whether the change has worked, and the figures that say so
 
@@ -121,7 +122,7 @@ class Automatic:
             return "there is no baseline yet whose entropy a temperature could restore"
         tau = before.dense(model)[0]
         grid = [Tuning(model.layers, tau * factor) for factor in router.TAU_FACTORS.tolist()]
-        forecast = yield from dry_run(link, [Tuning(), *grid])
+        forecast = yield from dry_run(link, [Tuning(), *grid], _SAMPLE_SECONDS)
         entropy = forecast.entropy[1:]
         wanted = router.restoring_tau(entropy, target, tau, flagged, model.experts)
         new = limited_tau(wanted, tau, limits.tau_step, limits.tau_limit)
@@ -167,7 +168,9 @@ class Automatic:
         steps = [router.bias_candidates(start, excess, limits.bias_limit, limits.bias_step)[:7] for start in starts]
         candidates = np.concatenate([np.zeros_like(bias)[None], *steps])
         candidates[2:] = candidates[2:].clip(bias - limits.bias_step, bias + limits.bias_step)
-        forecast = yield from dry_run(link, [Tuning(model.layers, tau, each, cooldown) for each in candidates])
+        forecast = yield from dry_run(
+            link, [Tuning(model.layers, tau, each, cooldown) for each in candidates], _SAMPLE_SECONDS
+        )
         balance = router.means(steady_elbi(forecast.elbi, forecast.tokens, model.experts, model.top_k)[:, rows])
         moved = router.means(forecast.moved)
         if not np.isfinite(balance).all():
