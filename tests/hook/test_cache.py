@@ -42,9 +42,10 @@ def resident_bytes():
 def measured_and_predicted(model, cache, batches):
     found = find_layers(model).model
     cache.counters()
+    past = transformers.DynamicCache(config=model.config)
     with chosen_ids(model) as calls:
         for batch in batches:
-            logits(model, {"input_ids": batch})
+            logits(model, {"input_ids": batch, "past_key_values": past, "logits_to_keep": 1})
     counts = [[np.bincount(ids.flatten(), minlength=found.experts) for ids in layer] for layer in calls.values()]
     counts, each = np.array(counts).swapaxes(0, 1), np.ones(len(batches), int)
     curve = MissCurve(*counts.shape[1:])
@@ -279,35 +280,41 @@ def test_the_agent_exports_the_cache_and_predicts_its_misses(folder):
         assert agent.value("moe_cache_loaded_bytes_total") > 0 < agent.value("moe_cache_stall_seconds_total")
 
 
+@pytest.fixture
+def granite():
+    """The model, and the ids of some text."""
+    text = " ".join(prompt for prompt in read_prompts(PROMPTS) if isinstance(prompt, str))
+    ids = transformers.AutoTokenizer.from_pretrained(GRANITE)(text, return_tensors="pt")["input_ids"][0]
+    return transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16), ids
+
+
 @pytest.mark.granite
-def test_granite_runs_from_its_mapped_checkpoint_with_the_same_logits():
-    model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
-    ids = transformers.AutoTokenizer.from_pretrained(GRANITE)("def fibonacci(n):\n    return", return_tensors="pt")
-    expected, before = logits(model, ids), resident_bytes()
-    cache = cached(model, 4, 8)
-    measured, predicted = measured_and_predicted(model, cache, ids["input_ids"].T[:, None])
-    assert measured == pytest.approx(predicted, abs=0.005)
-    assert torch.equal(logits(model, ids), expected)
+def test_granite_runs_from_its_mapped_checkpoint_with_the_same_logits(granite):
+    model, ids = granite
+    batch = {"input_ids": ids[None, :12]}
+    expected, before = logits(model, batch), resident_bytes()
+    cached(model, 4)
+    assert torch.equal(logits(model, batch), expected)
     assert before - resident_bytes() > 1000 * MIB
-    cache.resize(8)
-    assert torch.equal(logits(model, ids), expected)
 
 
 @pytest.mark.granite
 @pytest.mark.slow
-def test_on_granite_every_size_is_bit_identical_and_predicted_within_half_a_point():
-    model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
-    text = " ".join(prompt for prompt in read_prompts(PROMPTS) if isinstance(prompt, str))
-    ids = transformers.AutoTokenizer.from_pretrained(GRANITE)(text, return_tensors="pt")["input_ids"][0]
+def test_on_granite_every_size_is_bit_identical(granite):
+    model, ids = granite
     batches = [{"input_ids": ids[None, :tokens]} for tokens in (1, 8)]
     expected = [logits(model, batch) for batch in batches]
     cache = cached(model, 1, 32)
     for size in range(1, 33):
         cache.resize(size)
         assert all(torch.equal(logits(model, batch), plain) for batch, plain in zip(batches, expected, strict=True))
-    for tokens, steps in ((1, 48), (8, 16), (512, 3)):
-        cache.remove()
-        cache = cached(model, 16)
-        measured, predicted = measured_and_predicted(model, cache, ids[: tokens * steps].view(steps, 1, tokens))
-        print(f"{tokens} tokens a step, {steps} steps: measured {measured:.4%}, predicted {predicted:.4%}")
-        assert measured == pytest.approx(predicted, abs=0.005)
+
+
+@pytest.mark.granite
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "steps"), [(1, 64), (8, 24), (512, 3)])
+def test_on_granite_the_prediction_is_within_half_a_point(granite, tokens, steps):
+    model, ids = granite
+    measured, predicted = measured_and_predicted(model, cached(model, 16), ids[: tokens * steps].view(steps, 1, tokens))
+    print(f"{tokens} tokens a step, {steps} steps: measured {measured:.2%}, predicted {predicted:.2%}")
+    assert measured == pytest.approx(predicted, abs=0.005)

@@ -119,6 +119,12 @@ def test_an_imbalance_that_is_only_chance_is_not_recommended(routes):
     assert not plan(loads, 8, current=Placement.in_order(24, 64, 8)).worthwhile
 
 
+def test_one_short_prompt_is_too_little_to_plan_on(test_data):
+    result = plan(open_routing(test_data / "traces" / "qwen3-30b-one-prompt.npz").tally().counts, 8)
+    assert result.saving > 0.3
+    assert "measure more traffic" in result.objection
+
+
 @pytest.fixture(params=[vllm_planner, sglang_planner])
 def peer(request):
     return request.param() or pytest.skip(f"no rig for {request.param.__name__}")

@@ -138,7 +138,7 @@ def _how_to_load(format: Format | None, out: Path, spare: int) -> str:
     if format is Format.sglang:
         return f"SGLang: --init-expert-location {shlex.quote(str(out))} --ep-num-redundant-experts {spare}"
     if format is Format.vllm:
-        config = shlex.quote(json.dumps({"initial_placement": str(out)}))
+        config = shlex.quote(json.dumps({"initial_placement": str(out), "rebalance": False}))
         return f"vLLM, for the models that accept it: --enable-expert-parallel --enable-eplb --eplb-config {config}"
     return "TensorRT-LLM: give its path as moe_config.load_balancer."
 
@@ -147,7 +147,7 @@ def _from_file(path: Path) -> _Load:
     from moescope.routing.files import open_routing
 
     recording = open_routing(path)
-    return _Load(recording.model.layers, recording.tally().counts, getattr(recording, "depth", 0))
+    return _Load(recording.model.layers, recording.tally().counts, recording.depth)
 
 
 def _from_prometheus(url: str, over: str, pairs: list[str], **named: str | None) -> _Load:

@@ -6,7 +6,7 @@ import numpy as np
 
 from moescope.routing.steps import Array
 from moescope_rebalance.placement.packing import bin_loads, fill, greedy_peak, lookup, tally
-from moescope_rebalance.placement.swaps import level
+from moescope_rebalance.placement.swaps import level, pack
 from moescope_rebalance.placement.topology import Topology
 
 TOLERANCE = 0.002  # how far the layers' summed peaks may stay above a fresh packing's before groups move
@@ -55,7 +55,7 @@ def revised_homes(loads: Array, topology: Topology, old: Array) -> tuple[Array, 
     kept = _nearest(held)
     swapped = level(weight, kept, bin_loads(weight, packed).max(axis=1), np.zeros(kept.shape, bool))
     options = np.stack([kept, swapped, _matched(packed, held)])
-    peaks = np.stack([expected_peak(loads, homes, topology) for homes in options])
+    peaks = np.stack([_reachable_peak(loads, homes, topology) for homes in options])
     staying = np.take_along_axis(held[None], options, axis=3).sum(axis=(2, 3))
     choice, every = np.zeros(layers, np.int64), np.arange(layers)
     while peaks[choice, every].sum() > reference.sum() * (1 + TOLERANCE):
@@ -65,6 +65,12 @@ def revised_homes(loads: Array, topology: Topology, old: Array) -> tuple[Array, 
         option, layer = np.unravel_index(worth.argmax(), worth.shape)
         choice[layer] = option
     return options[choice, every], peaks[choice, every]
+
+
+def _reachable_peak(loads: Array, homes: Array, topology: Topology) -> Array:
+    """Halfway from the greedy peak to the best: a few swaps within nodes get there, and spare moving groups."""
+    best = bin_loads(*pack(node_loads(loads, homes), *topology.node_shape)).reshape(len(loads), -1).max(axis=1)
+    return np.asarray(best + expected_peak(loads, homes, topology)) / 2
 
 
 def _group_loads(loads: Array, topology: Topology) -> Array:

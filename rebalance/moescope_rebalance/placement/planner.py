@@ -11,12 +11,11 @@ from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
 from moescope_rebalance.placement.groups import fresh_homes, members, node_loads, revised_homes
 from moescope_rebalance.placement.packing import bin_loads, fill, lookup, replicate, tally, trim
-from moescope_rebalance.placement.swaps import level
+from moescope_rebalance.placement.swaps import EVEN, level, pack
 from moescope_rebalance.placement.topology import Topology
 from moescope_rebalance.placement.verdict import Plan
 
 MAX_WORK = 1 << 29  # layers x slots x slots, which the time to plan grows with
-EVEN = 1e-4  # a device this close to the mean needs no more swaps
 TOLERANCE = 0.003  # how far above a fresh greedy packing's peak a revised placement may stay
 HEAVY_REPLICA = 0.6  # of a device's load: below this, a replica does not justify taking another's slot
 
@@ -69,12 +68,8 @@ def _check(current: Placement, layers: int, experts: int, devices: int) -> None:
 
 
 def _fresh(loads: Array, topology: Topology) -> Placement:
-    homes, (count, size) = fresh_homes(loads, topology), topology.node_shape
-    load = node_loads(loads, homes)
-    replicas = replicate(load, count * size, count)
-    weight = load / replicas
-    bins = fill(weight, np.full((len(load), count, size), -1), replicas)
-    bins = level(weight, bins, load.sum(axis=1) / count * (1 + EVEN))
+    homes = fresh_homes(loads, topology)
+    _, bins = pack(node_loads(loads, homes), *topology.node_shape)
     return Placement(lookup(members(homes, loads.shape[1]), bins).reshape(len(loads), -1), topology.devices)
 
 

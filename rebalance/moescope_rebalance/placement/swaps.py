@@ -5,12 +5,21 @@ from __future__ import annotations
 import numpy as np
 
 from moescope.routing.steps import Array
-from moescope_rebalance.placement.packing import bin_loads, lookup
+from moescope_rebalance.placement.packing import bin_loads, fill, lookup, replicate
 
+EVEN = 1e-4  # a bin this close to the mean needs no more swaps
 MOVED_BONUS = 1.5  # an item that must be copied anyway costs nothing to move again
 BEYOND_TARGET = 0.3  # what lowering a bin below the target is worth, next to lowering it to the target
 _NEGLIGIBLE = 1e-6  # of a row's peak; above float32's rounding, so that swaps cannot cycle
 _SWAPS_AT_ONCE = 1 << 20
+
+
+def pack(load: Array, count: int, size: int) -> tuple[Array, Array]:
+    """The items' `load` [R, N] in `count` bins of `size` places, as evenly as it can. -> weight, bins"""
+    copies = replicate(load, count * size, count)
+    weight = load / copies
+    bins = fill(weight, np.full((len(load), count, size), -1), copies)
+    return weight, level(weight, bins, load.sum(axis=1) / count * (1 + EVEN))
 
 
 def level(weight: Array, bins: Array, target: Array, moved: Array | None = None) -> Array:

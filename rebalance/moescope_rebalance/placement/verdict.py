@@ -12,6 +12,7 @@ from moescope.routing.steps import Array
 
 MIN_SAVING = 0.03  # of the busiest device's load
 MIN_SAVING_PER_MOVED = 0.1  # copying every slot must save at least this much
+MIN_ROUTES = 16  # per expert; fewer come from a prompt or two, whose tokens are too alike to stand for the traffic
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Plan:
     before: float  # balancedness of the placement that it replaces
     after: float
     moves: int  # experts that must be copied to a device that lacks them, over all layers
+    routes: float  # per expert, in the load
     noise: float  # the saving that chance alone would show with this few routes
 
     @classmethod
@@ -30,7 +32,7 @@ class Plan:
         # The largest of D Poisson counts lies about sqrt(2 ln D) deviations above their mean.
         noise = np.sqrt(2 * np.log(new.devices) * mean).sum() / mean.sum()
         before, after = balancedness(old.device_load(loads)), balancedness(device_load)
-        return cls(new, before, after, int(copies(old, new).sum()), float(noise))
+        return cls(new, before, after, int(copies(old, new).sum()), float(loads.mean()), float(noise))
 
     @property
     def gain(self) -> float:
@@ -56,8 +58,8 @@ class Plan:
             return f"it takes less than {MIN_SAVING:.0%} off the busiest devices"
         if self.saving < MIN_SAVING_PER_MOVED * self.moved:
             return f"it copies {self.moved:.0%} of the slots to take {self.saving:.1%} off the busiest devices"
-        if self.saving < self.noise:
-            return f"with so few routes chance alone would show a saving of {self.noise:.0%}; measure more traffic"
+        if self.saving < self.noise or self.routes < MIN_ROUTES:
+            return f"{self.routes:,.0f} routes an expert are too few to tell this from chance; measure more traffic"
         return None
 
     @property
