@@ -8,6 +8,7 @@ from operator import add
 
 import numpy as np
 
+from moescope.exchange.orders import Answer
 from moescope.exchange.rank import Batch, RankState
 from moescope.monitor.health import Health
 from moescope.monitor.ledger import Key, Ledger, key_of
@@ -18,6 +19,7 @@ from moescope.routing.model import Model
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array, Steps
 from moescope.routing.tally import Tally
+from moescope.routing.tuning import ROUTER_ACTIONS
 from moescope.settings import Settings
 
 _REPLAY_BLOCK_TOKENS = 256
@@ -128,8 +130,10 @@ class Engine:
                 live.append(self._tally(state, batch.steps, batch.device_routes))
         if live:
             judged.append(reduce(add, live))
+        # The ranks' own word counts too: a restarted agent reads their backlog before its controller has run.
+        steered = self.steered or any(_is_steered(state) for state, _ in batches)
         for block in judged:
-            self.health.feed(block, self.steered)
+            self.health.feed(block, steered)
         self.health.tick(now)
         self._predict_misses(batches)
         new = reduce(add, judged) if judged else None
@@ -173,3 +177,8 @@ class Engine:
 
     def is_fresh(self, state: RankState) -> bool:
         return abs(self.now - state.beat) <= self._settings().stale_seconds
+
+
+def _is_steered(state: RankState) -> bool:
+    answer = Answer.of(state.reports.get("steering"))
+    return answer is not None and any(action in ROUTER_ACTIONS for action in answer.actions)
