@@ -129,6 +129,7 @@ def test_a_dry_run_changes_nothing_and_predicts_the_entropy(balanced):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_outputs_are_bit_identical_to_those_without_the_plugin(checkpoint, tmp_path, folder):
     answers = []
     for variables in ({}, {"folder": folder}, {"folder": folder, "MOESCOPE_STEERING": 1}):

@@ -1,4 +1,4 @@
-"""Runs in the DeepSpeed rig: `python deepspeed_runs.py NAME DIR` prints what DeepSpeed and the hook each saw, as JSON."""
+"""Runs in the DeepSpeed rig: `python deepspeed_runs.py NAME DIR` prints what DeepSpeed and the hook saw, as JSON."""
 
 import json
 import math
@@ -125,6 +125,7 @@ def alone(root):
 
 def spread(root):
     """One of two ranks, which exchange tokens."""
+    deepspeed.ops.__compatible_ops__.clear()  # Or it compiles its own all-reduce, which takes a minute.
     deepspeed.init_distributed("gloo")
     model = Net(k=2, ep_size=2)
     for layer in model.layers:

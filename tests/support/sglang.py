@@ -17,7 +17,8 @@ NAME = "served"
 
 def tiny_checkpoint(path):
     """Saves a Qwen3-MoE of 4 layers with 8 experts: a family whose experts SGLang's balancer can move."""
-    model = tiny_model("qwen3_moe", hidden_size=64, head_dim=16, num_hidden_layers=4, norm_topk_prob=True)
+    sizes = {"hidden_size": 64, "head_dim": 16, "moe_intermediate_size": 64, "num_hidden_layers": 4}
+    model = tiny_model("qwen3_moe", **sizes, norm_topk_prob=True)
     model.save_pretrained(path)
     return model
 
@@ -54,6 +55,7 @@ def environment(home, folder=None, **variables):
     own = {
         "PYTHONPATH": f"{plugin_path(home / 'site')}{os.pathsep}{ROOT}",
         "HF_HUB_OFFLINE": 1,
+        "TORCH_COMPILE_DISABLE": 1,  # SGLang would spend half a minute on a few small helpers.
         "SGLANG_CPU_OMP_THREADS_BIND": "0|0|0|0",  # Only checked for its length, without AMX.
         "SGLANG_PLUGINS": "moescope",
     }

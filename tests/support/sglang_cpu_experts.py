@@ -1,4 +1,4 @@
-"""An SGLang plugin for the tests. SGLang's plain CPU kernel rejects the id -1 of another rank's expert; this skips it."""
+"""An SGLang plugin for the tests, with the two things that its plain CPU path lacks for expert parallelism."""
 
 import torch
 
@@ -6,10 +6,12 @@ import torch
 def install():
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    torch.cpu.empty_cache = lambda: None  # The balancer calls it.
     HookRegistry.register("sglang.srt.layers.moe.fused_moe_native.moe_forward_native", local_experts, HookType.REPLACE)
 
 
 def local_experts(layer, x, topk_output, moe_runner_config):
+    """SGLang's own rejects the id -1, which stands for another rank's expert."""
     output = torch.zeros_like(x)
     for expert, (gate_up, down) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
         gate, up = (x @ gate_up.T).chunk(2, -1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ log = logging.getLogger("moescope")
 
 Original = Callable[..., Any]
 
+_STARTED = time.monotonic()  # The agent may send orders as soon as any rank has loaded, long before the first step.
 _watch: Watch | None = None  # A process holds one scheduler, and so one target model.
 _blind: Blind | None = None
 
@@ -53,9 +55,10 @@ def _new_watch(runner: Any) -> Watch:
     # SGLang only logs a hook that fails to apply, and half of them would give wrong counts.
     if missing := [target for target in HOOKS if f"sglang.srt.{target}" not in HookRegistry._patched]:
         raise LookupError(f"it has no {', '.join(missing)}")
-    if not (layers := find_layers(runner.model)):
-        raise LookupError("the model has no FusedMoE layer")
-    return Watch(runner, layers)
+    with runner.model_context():  # A draft model may have other backends.
+        if not (layers := find_layers(runner.model)):
+            raise LookupError("the model has no FusedMoE layer")
+        return Watch(runner, layers)
 
 
 def _forward(original: Original, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,7 +115,7 @@ def _move_experts(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _start(original: Original, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     if _watch and _watch.helm:
-        _guarded(_watch.helm.start)
+        _guarded(_watch.helm.start, _STARTED)
     return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
@@ -11,7 +12,7 @@ from sglang.srt.layers.moe.hash_topk import HashTopK
 from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.moe.utils import has_per_rank_fused_shared_slots
 from sglang.srt.runtime_context import get_exec, get_parallel, get_serving
-from torch import nn
+from torch import Tensor, nn
 
 from moescope.hook.engines.sharded import gate_digest, stated_parameters
 from moescope.hook.entropy import LOG_SCORES
@@ -32,16 +33,17 @@ class Layer:
         """The TopKConfig, which a layer that routes by a hash of the token lacks."""
         return getattr(self.router, "topk_config", None)
 
-    @property
-    def slots(self) -> int:
-        """Routed experts and their redundant copies, over all GPUs."""
-        return int(self.experts._num_global_routed)
-
-    @property
+    @cached_property
     def gap(self) -> int:
         """The ids that SGLang leaves after each GPU's routed slots, for fused shared experts."""
-        shared = (self.config or self.router).num_shared_topk_slots
+        shared = (self.config or self.router).num_shared_topk_slots if self.router else 0
         return int(shared) if has_per_rank_fused_shared_slots(shared) else 0
+
+    def without_gaps(self, ids: Tensor) -> Tensor:
+        """The ids as SGLang's placement numbers the slots. Negative ones stay negative."""
+        if not self.gap:
+            return ids
+        return ids - ids.div(self.experts._num_local_routed + self.gap, rounding_mode="trunc") * self.gap
 
 
 def find_layers(model: nn.Module) -> list[Layer]:
@@ -61,7 +63,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
 def describe(runner: Any, layers: list[Layer]) -> Model:
     """`runner` is the ModelRunner."""
     parallel, metadata = get_parallel(), get_global_expert_location_metadata()
-    experts = metadata.num_logical_experts if metadata else layers[0].slots
+    experts = metadata.num_logical_experts if metadata else layers[0].experts._num_global_routed
     configs = [layer.config for layer in layers if layer.config]
     config = configs[0] if configs else None
     top_k = config.top_k - config.num_shared_topk_slots if config else _routed_columns(layers[0].experts)

@@ -33,13 +33,6 @@ UNARMED_RANKS = (
 )
 
 
-def without_gaps(ids: Tensor, layer: Layer) -> Tensor:
-    """Ids as SGLang's placement numbers the slots. Negative ones stay negative."""
-    if not (gap := layer.gap):
-        return ids
-    return ids - ids.div(layer.slots // get_parallel().moe_ep_size + gap, rounding_mode="trunc") * gap
-
-
 class Helm:
     """One rank's part. Make it before graphs are captured, and `start` it after.
 
@@ -59,34 +52,33 @@ class Helm:
         self._steering = None
         if armed() and not self._refusal:
             self._steering = Steering(self._model, device, self._select, armed())
+            distributed_c10d._get_default_store().add(self._armed_key(recorder.identity.rank), 1)
 
-    def start(self) -> None:
+    def start(self, since: float) -> None:
         identity = self._recorder.identity
+        # A rank without the plugin would stop at a message that it does not know, and an unarmed one would route
+        # differently. The ranks have met in collectives since they said that they are armed, so all find the same.
+        keys = [self._armed_key(rank) for rank in range(identity.ranks)]
+        if self._steering and not distributed_c10d._get_default_store().check(keys):
+            self._refusal = UNARMED_RANKS
         refusals = dict.fromkeys(ROUTER_ACTIONS, self._refusal) if self._refusal else None
         select = self._select if any(layer.config for layer in self._layers) else None
         self._pilot = Pilot(self._recorder, self._steering, select=select, refusals=refusals)
-        if self._steering:
-            distributed_c10d._get_default_store().set(_armed_key(identity.rank), "1")
-        if identity.rank == 0 or not self._steering:
-            self._inbox = Inbox(self._recorder.folder, identity.engine, identity.model.name)
+        self._together = self._steering is not None and not self._refusal
+        if identity.rank == 0 or not self._together:
+            self._inbox = Inbox(self._recorder.folder, identity.engine, identity.model.name, since=since)
 
     def outgoing(self) -> Directive | None:
         """Call it before each broadcast of requests. Returns what has to go with them."""
         directive = self._inbox.poll() if self._inbox else None
-        if directive is None:
-            return None
-        if self._steering:
-            # A rank without the plugin would stop at a message that it does not know, or route differently.
-            keys = [_armed_key(rank) for rank in range(self._recorder.identity.ranks)]
-            if distributed_c10d._get_default_store().check(keys):
-                return directive
-            directive = replace(directive, tuning=self._pilot.tuning, problem=UNARMED_RANKS)
+        if directive is None or self._together:
+            return directive
         self.apply(directive)
         return None
 
     def apply(self, directive: Directive) -> None:
         # With the overlap scheduler, a step may be running on its own stream. Neither wait holds up the host.
-        streams = self._device.type != "cpu" and self._steering is not None
+        streams = self._device.type != "cpu" and self._together
         if streams:
             ours, theirs = torch.get_device_module(self._device).current_stream(), self._runner.forward_stream
             ours.wait_stream(theirs)
@@ -123,13 +115,16 @@ class Helm:
         # Some routers add a packed copy of the weights, which would still be biased.
         return topk.StandardTopKOutput(output.topk_weights, output.topk_ids, tempered)
 
+    def _armed_key(self, rank: int) -> str:
+        return f"moescope/{self._steering and self._steering.actions}/{rank}"
+
     def _give_up(self, steering: Steering, row: int, error: Exception) -> None:
         steering.running[row] = ()
         self._refusal = f"this model's router cannot be steered ({type(error).__name__})"
         self._recorder.fail(error)
 
     def _logical(self, row: int, ids: Tensor, *, mapped: bool) -> Tensor:
-        ids = without_gaps(ids, self._layers[row])
+        ids = self._layers[row].without_gaps(ids)
         if not mapped:
             return ids
         # SGLang's balancer rewrites this map in place, so a graph follows it.
@@ -158,7 +153,3 @@ def _refusal(layers: list[Layer]) -> str:
         for layer in layers
     )
     return FUSED if any(fused) or envs.SGLANG_OPT_DEEPGEMM_MEGA_GATE.get() else ""
-
-
-def _armed_key(rank: int) -> str:
-    return f"moescope/{','.join(armed())}/{rank}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import groupby
 from typing import Any
 
 import sglang
@@ -12,7 +13,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get
 from moescope.exchange.rank import Identity
 from moescope.hook.engines.sglang_layers import Layer, describe, read_placement
 from moescope.hook.engines.sglang_ranks import Position, Rows, label
-from moescope.hook.engines.sglang_steering import Helm, without_gaps
+from moescope.hook.engines.sglang_steering import Helm
 from moescope.hook.facts import gpu_uuids
 from moescope.hook.recorder import Recorder, Step
 from moescope.hook.staging import Staging
@@ -48,7 +49,10 @@ class Watch:
         remedy = CONTEXT_PARALLEL if self._split_prompts else FUSED
         self.recorder = Recorder(identity, device, slots=self._slots, remedy=remedy)
         self._rows: Rows | None = None
-        self._gaps = bool(layers[0].router and layers[0].gap)
+        self._gapped: list[slice] = []  # runs of layers with the same gaps in their ids
+        for gap, run in groupby(range(len(layers)), lambda row: layers[row].gap):
+            rows = list(run)
+            self._gapped += [slice(rows[0], rows[-1] + 1)] if gap else []
         self._warm_up: str | None = "" if get_serving().skip_server_warmup else None
         try:
             self._follow_placement()
@@ -110,9 +114,9 @@ class Watch:
             share, counted, sampled = self._rows.end(tokens)
             if self._split_prompts and phase != DECODE:
                 counted = sampled = 0
-            ids = staging.ids[:, :counted]
-            if self._gaps:
-                ids.copy_(without_gaps(ids, self._layers[0]))
+            for run in self._gapped:  # Here it takes a few kernels a step, rather than a few in every layer.
+                ids = staging.ids[run, :counted]
+                ids.copy_(self._layers[run.start].without_gaps(ids))
             inputs = None if inputs is None else inputs[share.start : share.stop]
             staging.end(step, phase, counted, sampled, scheduled=len(share), inputs=inputs)
             self._follow_placement()

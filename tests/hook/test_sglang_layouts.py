@@ -1,0 +1,31 @@
+"""The plugin against the installed SGLang, in the layouts that its CPU build cannot serve."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+from moescope.exchange.folder import Folder
+from tests.support.rigs import ROOT, in_rig
+from tests.support.sglang import environment
+
+pytestmark = pytest.mark.rig
+
+SCRIPT = ROOT / "tests/support/sglang_layouts.py"
+CASES = re.findall(r"^def (\w+)\(\):", SCRIPT.read_text(), re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    home = tmp_path_factory.mktemp("layouts")
+    env = environment(home, Folder(home / "exchange"), TORCH_COMPILE_DISABLE=0)
+    run = subprocess.run(in_rig("sglang", "python", "-P", SCRIPT, *CASES), env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-6000:]
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_that(failures, case):
+    if failures[case]:
+        pytest.fail(failures[case], pytrace=False)
