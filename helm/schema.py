@@ -85,7 +85,7 @@ def schema() -> Schema:
             interval=interval,
             sampleLimit=_integer(0),
             experts=_record(pods={"enum": ["all", "labelled", "none"]}, interval=interval, sampleLimit=_integer(0)),
-            rules=_record(enabled=flag, disabled=_list(text)),
+            rules=_record(enabled=flag, disabled=_list(text), runbookBase=_matching(r"\S+")),
         ),
         dashboards=_record(enabled=flag, namespace=optional_name, labels=mapping, annotations=labels),
         networkPolicy=_record(enabled=flag, keepOtherPortsOpen=flag, **{"from": _list(mapping)}),

@@ -12,6 +12,7 @@ imagePullSecrets: []
 namespaces: []
 
 # The agent's settings (docs/settings.md). Running pods take up a change within about a minute.
+# On the command line a fraction needs --set-json, since --set reads it as text.
 settings: {}
 #  profile: adaptive
 #  conditions: {device_elbi: 0.6}
@@ -95,6 +96,8 @@ prometheus:
     enabled: true
     # Names of alerts to leave out.
     disabled: []
+    # Where the alerts' links point: the URL of alerts/runbooks in your copy of the repository.
+    runbookBase: alerts/runbooks
 
 # ConfigMaps for Grafana's dashboard sidecar.
 dashboards:

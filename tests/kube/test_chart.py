@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import ssl
 
 import httpx
 import pytest
@@ -77,6 +78,12 @@ def test_rules_and_dashboards_are_the_repositorys_own_and_pass_promtool(tmp_path
     assert texts == {path.read_text() for path in CHART.glob("dashboards/*.json")} != set()
 
 
+def test_runbook_links_can_point_at_a_site():
+    (rule,) = of_kind(render("--set=prometheus.rules.runbookBase=https://example.com/books/"), "PrometheusRule")
+    links = re.findall(r'"runbook_url": "(.*?)"', json.dumps(rule))
+    assert {link.rpartition("/")[0] for link in links} == {"https://example.com/books"}
+
+
 def test_the_network_policy_closes_the_agents_port_and_no_other():
     (policy,) = of_kind(render("--set=networkPolicy.enabled=true"), "NetworkPolicy")
     (anyone,) = [rule for rule in policy["spec"]["ingress"] if "from" not in rule]
@@ -109,7 +116,9 @@ def test_install_inject_upgrade_and_uninstall(cluster, crds):
         return [item.get("data") or item["webhooks"][0]["clientConfig"]["caBundle"] for item in found["items"]]
 
     assert "moescope.io/inject" in cluster.install()
-    with cluster.webhook():
+    with cluster.webhook() as url:
+        trust = ssl.create_default_context(cafile=cluster.home / "ca.crt")
+        assert httpx.post(url, content=b"[]", verify=trust, trust_env=False).status_code == 400
         injected = cluster.pod_of("elsewhere", deployment("labelled", LABEL))
         untouched = [cluster.pod_of("elsewhere", deployment("unlabelled"))]
     untouched.append(cluster.pod_of("elsewhere", deployment("webhook-down", LABEL)))

@@ -109,7 +109,7 @@ class Cluster:
         with process([sys.executable, *container["command"][1:], *arguments]):
             create = ("create", "--dry-run=server", "-ojson", "-f-")
             eventually(lambda: "initContainers" in self.kubectl(*create, objects=[trial]))
-            yield
+            yield f"https://127.0.0.1:{self._webhook_port}"
 
 
 @contextlib.contextmanager

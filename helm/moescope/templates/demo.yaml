@@ -38,9 +38,4 @@ spec:
           resources:
             requests: &resources {cpu: {{ quote .Values.sidecar.cpu }}, memory: {{ .Values.sidecar.memory }}}
             limits: *resources
-          volumeMounts:
-            - {name: scratch, mountPath: /tmp}
-      volumes:
-        - name: scratch
-          emptyDir: {medium: Memory, sizeLimit: 64Mi}
 {{- end }}

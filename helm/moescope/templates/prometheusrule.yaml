@@ -1,8 +1,9 @@
 {{- if and (include "moescope.operator" .) .Values.prometheus.rules.enabled }}
 {{- $groups := list }}
 {{- $unknown := .Values.prometheus.rules.disabled }}
+{{- $runbooks := trimSuffix "/" .Values.prometheus.rules.runbookBase }}
 {{- range $path, $_ := .Files.Glob "rules/*.yaml" }}
-  {{- range $group := ($.Files.Get $path | fromYaml).groups }}
+  {{- range $group := ($.Files.Get $path | replace "runbook_url: alerts/runbooks" (print "runbook_url: " $runbooks) | fromYaml).groups }}
     {{- $rules := list }}
     {{- range $group.rules }}
       {{- $unknown = without $unknown .alert }}
