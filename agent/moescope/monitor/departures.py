@@ -26,29 +26,31 @@ from moescope.routing.measures import ratio
 from moescope.routing.steps import Array
 
 MANY_LAYERS = 8  # that do not shift alike by chance
-MIN_LEAD = 0.3  # radians: from no tokens to 9%, or from 25% to 54%
+MIN_GROWTH = 1.6  # an expert that was busy already, and now is busier, has met its kind of text
+MIN_LEAD = 0.32  # radians: from no tokens to 10%, or from 25% to 56%
 
 
 def hot_expert(now: View, usual: View, limits: ConditionSettings) -> Finding | None:
     """One expert has gained far more than any runner-up, in its own layer or in most others."""
-    gained = now.rates - usual.rates
-    if gained.shape[1] < 2 or not (gained > limits.hot_gain).any():
+    limit = np.maximum(usual.rates + limits.hot_gain, MIN_GROWTH * usual.rates)
+    if limit.shape[1] < 2 or not (now.rates > limit).any():
         return None
-    gains = now.angles - usual.angles
-    rows, leader = np.arange(len(gains)), gains.argmax(axis=1)
-    lead = gains[rows, leader]
-    gains[rows, leader] = 0
-    runner_up = gains.max(axis=1)
-    moved = at_least_most_layers(runner_up)
-    strength = np.minimum(lead / (MIN_LEAD + limits.contrast * moved), gained[rows, leader] / limits.hot_gain)
-    before = usual.rates[rows, leader]
+    # A mix of requests heats experts by turns, and a fault all the time. On this scale, chance moves all rates alike.
+    lasting, overall, before = np.arcsin(np.sqrt(np.clip([now.least_rates(), now.rates, usual.rates], 0, 1)))
+    rows, leader = np.arange(len(before)), (lasting - before).argmax(axis=1)
+    found = np.arange(before.shape[1]) == leader[:, None]
+    steady, by_turns = (
+        at_least_most_layers(np.where(found, 0, angles - before).max(axis=1)) for angles in (lasting, overall)
+    )
+    lead, rate, limit = (lasting - before)[rows, leader], now.rates[rows, leader], limit[rows, leader]
+    strength = np.where(rate > limit, lead / (MIN_LEAD + limits.contrast * steady + by_turns / 3), 0)
     return Finding(
         (strength > 1) & ~narrower_input(now, usual, strength > 1),
-        now.rates[rows, leader],
-        before + limits.hot_gain,
+        rate,
+        limit,
         "{value:.0%} of tokens go to {experts}, against {usual:.0%} before",
-        np.arange(gains.shape[1]) == leader[:, None],
-        before,
+        found,
+        usual.rates[rows, leader],
         strength=strength,
     )
 

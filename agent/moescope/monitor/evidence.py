@@ -82,6 +82,11 @@ class Evidence:
     def window(self) -> Tally:
         return self._unpack(self._window.rows.sum(axis=0))
 
+    def least_rates(self) -> Array:
+        """The share of tokens that visit each expert, in that expert's idlest quarter of the window. [L, E]"""
+        counts = self._window.rows[:, :, len(_SCALARS) : self._width]
+        return np.asarray((counts[::2] + counts[1::2]).min(axis=0) / (2 * self._span / BUCKETS))
+
     def recent(self) -> Tally:
         """The trusted tokens that came just before the window."""
         return self._unpack(self._recent.rows.sum(axis=0))

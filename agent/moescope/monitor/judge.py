@@ -61,11 +61,13 @@ class Judge:
 
     @property
     def verdicts(self) -> list[Verdict]:
-        """The conditions that hold, worst first. What a critical one does to its own layers is not listed again."""
+        """The conditions that hold, worst first. A fault's symptoms in its own layers are not listed again."""
         critical = self._critical()
         found = []
         for name, latch in self._latches.items():
             layers = latch.held & ~critical if name in DEPARTURES or name == "drift" else latch.held
+            if name == "expert_imbalance" and name not in self._rules:
+                layers = layers & ~self._latches["hot_expert"].held
             if layers.any():
                 found.append(latch.verdict(layers))
         return found
@@ -138,4 +140,5 @@ class Judge:
 
     def _view(self, tally: Tally, windows: float) -> View:
         """A layer counts if it has that many windows of tokens, give or take rounding."""
-        return View(tally, self.model.top_k, tally.tokens > (windows - 0.1 / BUCKETS) * self.settings.window_tokens)
+        enough = tally.tokens > (windows - 0.1 / BUCKETS) * self.settings.window_tokens
+        return View(tally, self.model.top_k, enough, self._evidence.least_rates)

@@ -26,7 +26,7 @@ def dead_experts(now: View, usual: View, limits: ConditionSettings) -> Finding |
         return None
     # Sampling alone gives a count this many times its mean as variance, since the reference is a sample too.
     chance = (1 + ratio(now.tally.tokens, usual.tally.tokens)).astype(np.float32)
-    vague = vague + limits.contrast * at_least_most_layers(_losses(counts, expected, chance))[rows]
+    vague = vague + limits.contrast / 2 * at_least_most_layers(_losses(counts, expected, chance))[rows]
     varied = now.variety >= np.maximum(USUAL_VARIETY * usual.variety, limits.min_variety)
     lumps = max(quantile(_lumps(counts, expected, chance, varied), 0.5), 1)
     surprise = np.minimum(np.log1p(vague * mean) / vague, mean / lumps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,16 +25,12 @@ class View:
     tally: Tally
     top_k: int
     enough: Array  # [L] bool
+    least_rates: Callable[[], Array]  # [L, E] the lowest `rates` of any quarter of the latest window
 
     @cached_property
     def rates(self) -> Array:
         """The share of tokens that visit each expert. [L, E]"""
         return np.asarray(np.divide(self.tally.counts, self.only(self.tally.tokens)[:, None], dtype=np.float32))
-
-    @cached_property
-    def angles(self) -> Array:
-        """The rates, on the scale where sampling moves a rare and a common expert equally. [L, E]"""
-        return np.asarray(np.arcsin(np.sqrt(np.minimum(self.rates, 1))))
 
     @cached_property
     def spread(self) -> Array:
