@@ -144,7 +144,8 @@ def test_a_server_with_another_moescope_or_none_is_told_so(folder, tmp_path):
 def test_a_server_whose_user_cannot_write_is_told_so(folder):
     folder.create()
     options = {"env": {"MOESCOPE_DIR": str(folder.root)}, "user": 65534, "cwd": "/", "stdin": subprocess.PIPE}
-    with process(["/bin/sh", "-c", "read _", "vllm", "serve"], **options) as child:
+    with process(["/bin/sh", "-c", "echo; read _", "vllm", "serve"], stdout=subprocess.PIPE, **options) as child:
+        child.stdout.readline()
         assert next(check_processes(folder, child.pid)).level != "fault"
         folder.ranks.chmod(0o755)
         (finding,) = check_processes(folder, child.pid)

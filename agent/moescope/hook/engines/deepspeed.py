@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import sys
 import threading
-from dataclasses import dataclass, field
 from statistics import mode
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
@@ -32,14 +31,18 @@ NO_ORDER = (
 NO_DROPS = "these gates have drop_tokens=False, so they have no capacity"
 
 
-@dataclass
-class _Pass:
-    """What each layer's gate did in one forward pass."""
+class _Routed(NamedTuple):
+    """What one gate did in a step."""
 
+    tokens: int
+    chosen: Tensor  # [E] routes, before any drop
+    kept: Tensor  # [] routes dispatched
+    logits: Tensor | None  # [R, E]
+
+
+class _Pass(NamedTuple):
     step: Step
-    ids: list[Tensor | None]
-    logits: list[Tensor | None]
-    dropped: dict[int, Tensor] = field(default_factory=dict)
+    layers: dict[int, _Routed]  # by row
 
 
 class GateWatch:
@@ -104,14 +107,14 @@ class GateWatch:
 
         return forward
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, given: Tensor | None) -> _Pass | None:
         try:
             if directive := self._inbox.poll():
                 self._pilot.apply(directive)
             tokens = self._tokens if given is None else _token_shape(given).numel()
             step = self.recorder.begin(tokens) if self.found.copy == 0 else None
-            return step and _Pass(step, [None] * len(self.found.gates), [None] * len(self.found.gates))
+            return None if step is None else _Pass(step, {})
         except Exception as error:
             self.recorder.fail(error)
             return None
@@ -129,39 +132,41 @@ class GateWatch:
 
         return wrap
 
-    @torch.compiler.disable
-    @torch.no_grad()
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _keep(self, current: _Pass, row: int, gate: Any, hidden: Tensor, output: Any) -> None:
         try:
             self._tokens = tokens = len(hidden)
-            chosen = output[-1]  # [E], before any drop
             # The sparse form has ids [k, T] with the dropped ones erased; the dense form has a mask [T, E, capacity].
-            kept = (output[3] >= 0).sum() if len(output) == 7 else output[2].sum()
-            current.dropped[row] = chosen.sum() - kept + current.dropped.get(row, 0)
-            ids = _ids_with_counts(chosen, tokens, gate.k)
-            earlier = current.ids[row]
-            current.ids[row] = ids if earlier is None else torch.cat([earlier, ids])
-            if current.step.sample is not None and earlier is None:
+            chosen, kept = output[-1], (output[3] >= 0 if len(output) == 7 else output[2]).sum()
+            logits = None
+            if (earlier := current.layers.get(row)) is not None:
+                tokens, chosen, kept = tokens + earlier.tokens, chosen + earlier.chosen, kept + earlier.kept
+                logits = earlier.logits
+            elif (sample := current.step.sample) is not None:
                 # The gate keeps its logits to itself, so those of the few sampled rows are worked out again.
-                rows = hidden[current.step.sample.rows].float()
-                current.logits[row] = nn.functional.linear(rows, gate.wg.weight.float())
+                logits = nn.functional.linear(hidden[sample.rows].detach().float(), gate.wg.weight.detach().float())
+            current.layers[row] = _Routed(tokens, chosen, kept, logits)
         except Exception as error:
             self.recorder.fail(error)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self, current: _Pass, given: Tensor | None) -> None:
         try:
-            if not current.dropped:
+            if (first := next(iter(current.layers.values()), None)) is None:
                 return
-            any_layer = next(iter(current.dropped.values()))
-            self.recorder.move(any_layer.device)
-            nothing = torch.zeros_like(any_layer)
-            dropped = torch.stack([current.dropped.get(row, nothing) for row in range(len(current.ids))]).int()
-            shape = next((rows.shape for rows in current.logits if rows is not None), None)
-            logits = [rows if rows is not None and rows.shape == shape else None for rows in current.logits]
+            self.recorder.move(first.chosen.device)
+            unseen = _Routed(0, torch.zeros_like(first.chosen), torch.zeros_like(first.kept), None)
+            tokens, counts, kept, rows = zip(
+                *(current.layers.get(row, unseen) for row in range(len(self.found.gates))), strict=True
+            )
+            chosen = torch.stack(counts)
+            ids = _ids_with_counts(chosen, max(tokens), self.found.model.top_k)
+            dropped = (chosen.sum(1) - torch.stack(kept)).int()
+            shape = None if first.logits is None else first.logits.shape
+            logits = [own if own is not None and own.shape == shape else None for own in rows]
             phase = DECODE if given is not None and _token_shape(given)[1:] == (1,) else PREFILL
             inputs = None if given is None or given.is_floating_point() else given.flatten()
-            self.recorder.end(current.step, phase, current.ids, logits, inputs=inputs, dropped=dropped)
+            self.recorder.end(current.step, phase, ids, logits, inputs=inputs, dropped=dropped)
         except Exception as error:
             self.recorder.fail(error)
 
@@ -172,6 +177,7 @@ def _token_shape(given: Tensor) -> torch.Size:
 
 
 def _ids_with_counts(counts: Tensor, tokens: int, top_k: int) -> Tensor:
-    """Ids [T, k] in which expert e occurs counts[e] times, and -1 for unused tokens, with no wait for the device."""
-    ids = torch.searchsorted(counts.cumsum(0), torch.arange(tokens * top_k, device=counts.device), right=True)
-    return ids.masked_fill_(ids == len(counts), -1).view(tokens, top_k)
+    """Ids [L, T, k] with these counts [L, E], and -1 for the rest. `repeat_interleave` would wait for the device."""
+    routes = torch.arange(tokens * top_k, device=counts.device).repeat(len(counts), 1)
+    ids = torch.searchsorted(counts.cumsum(1), routes, right=True)
+    return ids.masked_fill_(ids == counts.shape[1], -1).view(len(counts), tokens, top_k)

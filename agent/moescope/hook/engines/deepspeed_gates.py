@@ -72,7 +72,7 @@ def attach_when_called(moe: ModuleType, attach: Callable[[nn.Module], object]) -
         create(gate, *args, **kwargs)
         waiting.add(gate)
         looked_at.clear()
-        nn.Module.__call__ = __call__
+        nn.Module.__call__ = __call__  # type: ignore[method-assign]
 
     def __call__(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and module not in looked_at:
@@ -81,7 +81,7 @@ def attach_when_called(moe: ModuleType, attach: Callable[[nn.Module], object]) -
                 waiting.difference_update(gates)
                 attach(module)
             if not waiting and nn.Module.__call__ is __call__:
-                nn.Module.__call__ = call
+                nn.Module.__call__ = call  # type: ignore[method-assign]
         return call(module, *args, **kwargs)
 
     moe.TopKGate.__init__ = __init__
