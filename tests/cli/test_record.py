@@ -120,7 +120,9 @@ def test_granite_drifts_from_its_4_bit_rounding_and_not_from_itself(tmp_path, pr
     assert (again["conditions"], again["comparison"]["experts"]) == ([], [])
     assert (again["comparison"]["drift_bits"], again["comparison"]["rerouted"]) == (0, 0)
     round_to_4_bits(model)
-    moved = recorded("rounded.npz")["comparison"]
+    rounded = recorded("rounded.npz")
+    moved = rounded["comparison"]
+    assert [held["condition"] for held in rounded["conditions"]] == ["drift"]
     assert moved["rerouted"] > 0.05
     assert min(row["drift_bits"] for row in moved["layers"]) > 1e-4
     assert len(moved["experts"]) == 20

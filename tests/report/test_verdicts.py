@@ -84,7 +84,9 @@ def test_the_same_tokens_show_routes_that_changed_even_where_the_counts_did_not(
         "c": Routes(ids, None, ~first),
     }.items():
         write_trace(tmp_path / name, HEALTHY.model, [routes])
-    moved = reported(tmp_path / "b", "--baseline", tmp_path / "a")["comparison"]
+    report = reported(tmp_path / "b", "--baseline", tmp_path / "a")
+    moved = report["comparison"]
+    assert [(held["condition"], held["layers"]) for held in report["conditions"]] == [("drift", [2])]
     changed = np.mean([len(set(new) - set(old)) for new, old in zip(ids[:, 2], HEALTHY.ids[:, 2], strict=True)]) / 4
     assert {row["layer"]: row["rerouted"] for row in moved["layers"] if row["rerouted"]} == {2: pytest.approx(changed)}
     assert moved["drift_bits"] == 0

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from moescope.monitor.verdict import Verdict
 from moescope.routing import measures
 from moescope.routing.files import Recording
 from moescope.routing.files.trace import CHUNK_IDS, Trace
@@ -15,6 +16,7 @@ from moescope.routing.tally import Tally
 
 MOVED_EXPERTS = 20
 PAIRED_TOKENS = 1 << 16
+NOTED_REROUTING = 0.01  # of a layer's routes
 
 
 def comparison(run: Recording, now: Tally, baseline: Recording, before: Tally) -> dict[str, Any]:
@@ -48,6 +50,25 @@ def comparison(run: Recording, now: Tally, baseline: Recording, before: Tally) -
             for row, expert in zip(*np.unravel_index(moved, change.shape), strict=True)
         ],
     }
+
+
+def drift_of_the_model(compared: dict[str, Any]) -> Verdict | None:
+    """Drift on the same tokens. The agent's rule allows for changes of traffic, and here there are none."""
+    moved = [row for row in compared["layers"] if row["rerouted"] > NOTED_REROUTING]
+    if not moved:
+        return None
+    worst = max(moved, key=lambda row: row["rerouted"])
+    return Verdict(
+        "drift",
+        "info",
+        tuple(sorted(row["layer"] for row in moved)),
+        (),
+        worst["rerouted"],
+        NOTED_REROUTING,
+        "On the same tokens, {rerouted:.1%} of routes changed".format_map(compared)
+        + ", and {rerouted:.1%} in layer {layer}.".format_map(worst),
+        "The model or its precision has changed, not the traffic. Check the quality of its answers before a release.",
+    )
 
 
 def _rerouted(run: Recording, baseline: Recording) -> tuple[Array, int]:

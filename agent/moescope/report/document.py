@@ -12,8 +12,8 @@ import numpy as np
 
 from moescope.errors import MoescopeError, printable
 from moescope.monitor.baseline import Baseline
-from moescope.report.compare import comparison
-from moescope.report.history import JOINED_WINDOWS
+from moescope.report.compare import comparison, drift_of_the_model
+from moescope.report.history import JOINED_WINDOWS, Episode
 from moescope.report.scan import CAPACITY_FACTORS, Options, Scan, scan
 from moescope.routing import measures
 from moescope.routing.files import Recording, open_routing
@@ -51,6 +51,9 @@ def report(
         del columns["spread"]
     if before:
         columns["drift_bits"] = measures.drift(tally.counts, before.counts)
+    compared, episodes = comparison(run, tally, other, before) if other and before else None, found.episodes
+    if compared and (drift := drift_of_the_model(compared)):
+        episodes = [*(held for held in episodes if held.verdict.condition != "drift"), Episode(drift)]
     notes = list(_notes(run, other, found, options))
     try:
         placements = list(_placements(tally.counts, options.devices))
@@ -73,7 +76,7 @@ def report(
             "step_tokens": options.step_tokens if run.stepwise else None,
             "profile": options.profile,
             "judged": found.judged,
-            "conditions": [asdict(held.verdict) | {"tokens": held.tokens} for held in found.episodes],
+            "conditions": [asdict(held.verdict) | {"tokens": held.tokens} for held in episodes],
             "notes": notes,
             "mean": {name: measures.layer_mean(values) for name, values in columns.items()},
             "activation_ratios": model.activation_ratios() or None,
@@ -84,9 +87,7 @@ def report(
             ],
             "cache_miss_curve": found.miss_curve if np.isfinite(found.miss_curve).all() else None,
             "placements": placements,
-            "comparison": {"baseline": str(baseline)} | comparison(run, tally, other, before)
-            if other and before
-            else None,
+            "comparison": compared and {"baseline": str(baseline)} | compared,
             "layers": [
                 {"layer": layer, "tokens": int(tally.tokens[row]) if knows_k else None}
                 | {name: values[row] for name, values in columns.items()}
