@@ -74,17 +74,18 @@ def cost():
         yield profile, size, f"{(time.process_time() - start) / len(timed) * 1e3:.2f}"
 
 
-def live(dtype):
+def live(dtype, layers):
     from tests.support.live_granite import LiveGranite
 
     with tempfile.TemporaryDirectory() as parent, running_agent(folder := Folder(Path(parent, "exchange"))) as agent:
-        granite = LiveGranite(agent, folder, dtype=dtype)
+        granite = LiveGranite(agent, folder, layers, dtype)
+        last = slice(layers - 1, layers)
         with granite.handle:
             yield "4,096 tokens of prose", "a warning" if granite.tokens_until(bool) else "nothing", "", ""
             for name, condition, *change in (
                 ("Router weights doubled", "entropy_shift", 2),
-                ("Router weights of layer 12 zeroed", "router_collapse", 0, slice(12, 13)),
-                ("NaN logits from layer 12", "nonfinite_logits", float("nan"), slice(12, 13)),
+                ("The last router's weights zeroed", "router_collapse", 0, last),
+                ("NaN logits in the last layer", "nonfinite_logits", float("nan"), last),
             ):
                 with granite.scaled(*change):
                     seen = granite.tokens_until(lambda held, condition=condition: condition in held)
@@ -97,8 +98,10 @@ def live(dtype):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--granite", nargs="?", const="float32", metavar="DTYPE")
-    if dtype := parser.parse_args().granite:
-        table(("Live Granite", "Verdict", "Seen after", "Resolved after"), live(dtype))
+    parser.add_argument("--layers", type=int, default=24, help="of Granite; the first ones route as in the whole model")
+    options = parser.parse_args()
+    if options.granite:
+        table(("Live Granite", "Verdict", "Seen after", "Resolved after"), live(options.granite, options.layers))
         return
     sources = families()
     table(("Fault", "Routing", "Passed", "Seen after, median", "At most", "Resolved, at most"), detection(sources))

@@ -82,7 +82,7 @@ def cache_misses(now: View, limits: ConditionSettings, held: Array) -> Finding:
     share, whole = ratio(misses, lookups), float(ratio(np.nansum(misses), np.nansum(lookups)))
     limit = limits.cache_misses * (1 - limits.hysteresis * bool(held.any()))
     text = "{value:.1%} of routes miss the expert cache, above {threshold:.0%}"
-    return Finding((share > limit) & (whole > limit), share, limits.cache_misses, text, actionable=True)
+    return Finding(np.logical_and(share > limit, whole > limit), share, limits.cache_misses, text, actionable=True)
 
 
 def low_elbi(now: View, limits: ConditionSettings, held: Array) -> Finding:
