@@ -1,6 +1,7 @@
 """Builds every transformers family with routed experts tiny, and compares the hook's counts with an independent one."""
 
 import inspect
+import sys
 import tempfile
 import warnings
 from collections import defaultdict
@@ -16,7 +17,10 @@ from moescope.exchange.folder import Folder
 from tests.support.models import TINY, chosen_ids, count, left_padded, published
 
 MAX_PARAMETERS = 30_000_000
-SIZES = TINY | {"moe_num_experts": 8, "moe_k": 2, "moe_topk": 2, "top_k_experts": 2, "enable_moe_block": True}
+SIZES = TINY | dict(  # noqa: C408
+    moe_num_experts=8, moe_k=2, moe_topk=2, top_k_experts=2, enable_moe_block=True, n_shared_experts=1,
+    num_dense_layers=1, mamba_n_heads=4, mamba_d_state=4, mamba_chunk_size=8,
+)  # fmt: skip
 
 
 def text_configs():
@@ -25,19 +29,28 @@ def text_configs():
     for name, config in transformers.CONFIG_MAPPING.items():
         folder = config.__module__.split(".")[-2]
         source = root / folder / f"modeling_{folder}.py"
-        if name == folder and source.exists() and "self.experts = " in source.read_text():
+        if (
+            name == folder
+            and name in (sys.argv[1:] or [name])
+            and source.exists()
+            and "self.experts = " in source.read_text()
+        ):
             yield name, config().get_text_config().__class__ if config.sub_configs else config
 
 
 def attempts(config):
     """Smaller and smaller changes to the defaults, since families tie their sizes together in different ways."""
     default = config()
-    sizes = {name: value for name, value in SIZES.items() if hasattr(default, name)}
+    sizes = {name: value for name, value in SIZES.items() if hasattr(config, name) or name in default.attribute_map}
     for name, value in vars(default).items():
         if name not in sizes and isinstance(value, int) and value > 1000 and ("size" in name or "dim" in name):
             sizes[name] = 128 if "vocab" in name else 32
     yield sizes
     yield sizes | {"num_hidden_layers": 6}
+    yield sizes | {"layer_types": ["full_attention"] * 3}
+    yield sizes | {"head_dim": 128, "hidden_size": 512}  # Multimodal position embeddings have a fixed width.
+    yield sizes | {"num_experts_per_tok": 1}
+    yield sizes | {"sliding_window": 64, "mlp_layer_types": ["sparse"] * 3}
     yield {name: value for name, value in sizes.items() if "head" not in name} | {"num_hidden_layers": 6}
     yield {name: value for name, value in sizes.items() if name != "num_hidden_layers" and "head" not in name}
 
@@ -55,9 +68,10 @@ def build(config, batch):
                     continue
             model = kind(config(**sizes)).eval()
             if any(path.endswith(".experts") for path, _ in model.named_modules()):
-                return model, model(**batch)[0]
-        except Exception:
-            continue
+                return model, model(**batch, use_cache=False)[0]
+        except Exception as error:
+            if sys.argv[1:]:  # Families that were asked for by name say why.
+                print(f"{name}: {error!r:.200}", file=sys.stderr)
     raise LookupError
 
 
@@ -73,7 +87,7 @@ def outcome(config):
         except MoescopeError:
             return "Refused with an error"
         with handle, chosen_ids(model) as calls:
-            watched = model(**batch)[0]
+            watched = model(**batch, use_cache=False)[0]
         (state,) = published(Folder.at(folder))
     expected = count(calls, [batch["attention_mask"]], state.identity.model.experts)
     if not (np.array_equal(state.totals.counts, expected) and torch.allclose(plain, watched, 0, 0, equal_nan=True)):

@@ -9,6 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import moescope
 from moescope.errors import MoescopeError
@@ -68,6 +69,18 @@ def test_generate_leaves_out_padding_and_finished_rows(cache, folder):
     np.testing.assert_array_equal(state.totals.counts, count(calls, masks, 8))
     assert state.totals.phase_tokens[0].tolist() == [18, sum(mask.sum() for mask in masks[1:]), 0]
     assert state.totals.step_buckets.sum(axis=1).tolist() == [1, len(masks) - 1, 0]
+
+
+def test_a_router_that_hands_out_probabilities_gets_their_entropy(folder):
+    sizes = {"vocab_size": 128, "vocab_size_per_layer_input": 128, "hidden_size": 32, "intermediate_size": 16}
+    experts = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 16}
+    config = transformers.Gemma4TextConfig(num_hidden_layers=2, initializer_range=1.0, **sizes, **experts)
+    model, shares = transformers.Gemma4TextModel(config).eval(), []
+    model.layers[-1].router.register_forward_hook(lambda *call: shares.append(call[2][0]))
+    with moescope.attach(model, folder.root):
+        model(**left_padded([40]))
+    expected = float(torch.special.entr(shares[0]).sum(-1).mean())
+    assert Measures.of(published(folder)[0].totals, 2).router_entropy[-1] == pytest.approx(expected, 1e-4)
 
 
 def test_beam_search_counts_every_beam(folder):

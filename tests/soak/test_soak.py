@@ -161,7 +161,7 @@ class Soak:
 
 @pytest.mark.parametrize("seconds", [20, pytest.param(1200, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
 def test_faults_cause_no_engine_error_no_wrong_total_and_no_false_page(folder, tmp_path, seconds):
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as watching:
         soak, stop, done, memory = (
             Soak(folder, tmp_path, stack, seconds, seed=seconds),
             threading.Event(),
@@ -170,8 +170,8 @@ def test_faults_cause_no_engine_error_no_wrong_total_and_no_false_page(folder, t
         )
         watcher = threading.Thread(target=soak.watch, args=(stop,))
         watcher.start()
-        stack.callback(watcher.join)
-        stack.callback(stop.set)
+        watching.callback(watcher.join)
+        watching.callback(stop.set)
         soak.settle()
         started = time.monotonic()
         while (elapsed := time.monotonic() - started) < seconds:

@@ -149,20 +149,17 @@ def _probe(router: nn.Module, tokens: tuple[int, ...]) -> Probe | None:
         with torch.no_grad(), torch.device("cpu"):
             matrices = router_matrices(router)
             experts, hidden = matrices[-1].shape[0], matrices[0].shape[1]
-            extras = list(inspect.signature(type(router).forward).parameters.values())[2:]
-            arguments = [
-                torch.zeros(experts) if "bias" in extra.name else torch.zeros(1, 3, dtype=torch.long)
-                for extra in extras
-                if extra.default is extra.empty or extra.name == "input_ids"
-            ]
+            extras = list(inspect.signature(type(router).forward).parameters)[2:]
+            biases = {name: torch.zeros(experts) for name in extras if "bias" in name}
+            token_ids = {"input_ids": torch.zeros(1, 3, dtype=torch.long)} if "input_ids" in extras else {}
             twin, states = _stand_in(router), _made_up((*tokens, hidden))
             with _Calls() as calls:
-                outputs = type(router).forward(twin, states, *arguments)
+                outputs = type(router).forward(twin, states, **biases, **token_ids)
         tensors = [(at, output) for at, output in enumerate(outputs) if isinstance(output, torch.Tensor)]
         position, logits = next((at, t) for at, t in tensors if t.is_floating_point() and t.shape[-1] == experts)
         scoring = next((_SCORINGS[name] for name in calls.names if name in _SCORINGS), "softmax")
         grouped = calls.names.count("topk") > 1
-        biased = bool(arguments) or any("bias" in name and name != "bias" for name in router.state_dict())
+        biased = bool(biases) or any("bias" in name and name != "bias" for name in router.state_dict())
         top_k = next((t.shape[-1] for _, t in tensors if not t.is_floating_point()), None)
         return Probe(position, scoring, bool((logits >= 0).all()), grouped or biased, top_k)
     except Exception:  # Counting needs no logits.
