@@ -24,8 +24,11 @@ _NEEDS_QUOTES = re.compile(r"[yYnN]|[-+]?\.?[0-9][0-9a-fA-FxXoO_.+-]*")
 class _Loader(yaml.CSafeLoader):
     """Keeps what only PyYAML would convert (dates, 12:30, =) as the text that kubectl sees."""
 
-    def number(self, node: yaml.ScalarNode) -> Any:
-        return node.value if ":" in node.value else yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind = node.tag.removeprefix(_TAG)
+        if kind in ("timestamp", "value") or (kind in ("int", "float") and ":" in node.value):
+            return node.value
+        return super().construct_object(node, deep)
 
 
 class _Dumper(yaml.CSafeDumper):
@@ -34,10 +37,6 @@ class _Dumper(yaml.CSafeDumper):
         return self.represent_scalar(f"{_TAG}str", value, style)
 
 
-for _kind in ("timestamp", "value"):
-    _Loader.add_constructor(_TAG + _kind, _Loader.construct_scalar)
-for _kind in ("int", "float"):
-    _Loader.add_constructor(_TAG + _kind, _Loader.number)
 _Dumper.add_representer(str, _Dumper.text)
 
 
