@@ -67,15 +67,15 @@ def page(
 
 
 def _actions() -> dashboard.AnnotationQuery:
-    # increase() would miss an action that falls between two steps' windows.
-    counter = of("moe_actions_total")
+    # increase() would miss an action that falls between two steps, and a bare selector one after a missed scrape.
+    counter = of("moe_actions_total") + "[5m]"
     return (
         dashboard.AnnotationQuery()
         .name("Controller actions")
         .datasource(DATASOURCE)
         .enable(True)
         .icon_color("purple")
-        .expr(named(f"{counter} - {counter} offset $__interval > 0"))
+        .expr(named(f"last_over_time({counter}) - last_over_time({counter} offset $__interval) > 0"))
         .step("30s")
         .title_format("{{action}} {{outcome}}")
         .text_format("{{model}} on {{instance}}")

@@ -88,13 +88,8 @@ def listing(title: str, description: str, labels: Mapping[str, str], columns: Ma
         indexByName={field: index for index, field in enumerate(headings)},
         renameByName=headings,
     )
-    return (
-        _panel(table.Panel(), title, description, *map(rows, columns.values()))
-        .unit("short")
-        .span(24)
-        .filterable(True)
-        .transformations([transformation("merge"), arranged])
-    )
+    panel = _panel(table.Panel(), title, description, *map(rows, columns.values()))
+    return panel.unit("short").span(24).filterable(True).transformations([transformation("merge"), arranged])
 
 
 def bars(title: str, description: str, unit: str, expr: str, label: str) -> barchart.Panel:

@@ -1,0 +1,87 @@
+import json
+import re
+import subprocess
+import warnings
+from itertools import product
+
+import pytest
+
+from tests.support.prometheus import program
+from tests.support.rigs import RIGS, in_rig
+
+with warnings.catch_warnings(action="ignore"):  # The SDK prefers a schema that only Grafana 12 and later read.
+    from dashboards.__main__ import JSON, files
+
+DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in sorted(JSON.iterdir())}
+PANELS = [panel for dashboard in DASHBOARDS.values() for panel in dashboard["panels"] if panel["type"] != "row"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_committed_json_is_current():
+    assert {path.name: path.read_text() for path in JSON.iterdir()} == files(), "run `python -m dashboards`"
+
+
+@pytest.mark.parametrize("name", DASHBOARDS)
+def test_a_dashboard_has_its_variables_and_its_panels_do_not_overlap(name):
+    dashboard = DASHBOARDS[name]
+    assert {"datasource", "model", "pod"} <= {variable["name"] for variable in dashboard["templating"]["list"]}
+    assert len({panel["id"] for panel in dashboard["panels"]}) == len(dashboard["panels"])
+    places = [panel["gridPos"] for panel in dashboard["panels"]]
+    cells = [
+        cell for at in places for cell in product(range(at["x"], at["x"] + at["w"]), range(at["y"], at["y"] + at["h"]))
+    ]
+    assert len(cells) == len(set(cells)) and max(x for x, _ in cells) == 23
+
+
+def test_every_panel_has_a_unit_a_description_and_the_chosen_data_source_and_pods():
+    for panel in PANELS:
+        assert panel["description"] and panel["fieldConfig"]["defaults"]["unit"], panel["title"]
+        assert {part["datasource"]["uid"] for part in (panel, *panel["targets"])} == {"${datasource}"}
+        assert all('pod=~"$pod"' in target["expr"] for target in panel["targets"]), panel["title"]
+
+
+def test_heatmaps_show_zeros_and_allow_for_the_slower_scrape():
+    heatmaps = [panel for panel in PANELS if panel["type"] == "heatmap"]
+    assert [(panel["options"]["filterValues"], panel["targets"][0]["interval"]) for panel in heatmaps] == [
+        ({"le": -1}, "1m")
+    ] * 2
+
+
+def test_panel_options_fit_grafanas_own_types(tmp_path):
+    command = in_rig("grafana", program("node"), "node_modules/typescript/bin/tsc")
+    types = RIGS / "grafana/node_modules/@grafana/schema/dist/types/raw/composable"
+    lines = [
+        # JSON has strings for enums, and Grafana fills in what is left out.
+        "type Json<T> = T extends string ? `${T}` : T extends (infer E)[] ? Json<E>[]"
+        " : T extends object ? { [K in keyof T]?: Json<T[K]> } : T;"
+    ]
+    for at, panel in enumerate(PANELS):
+        options = f'import("{types / panel["type"]}/panelcfg/x/types.gen").Options'
+        # The SDK gives a table the `footer` of Grafana 12 and before.
+        given = {name: value for name, value in panel["options"].items() if name != "footer"}
+        lines.append(f"const panel{at}: Json<{options}> = {json.dumps(given)};")
+    (tmp_path / "panels.ts").write_text("\n".join(lines))
+    flags = [
+        "--noEmit",
+        "--strict",
+        "--skipLibCheck",
+        "--lib",
+        "es2020",
+        "--typeRoots",
+        tmp_path,
+        tmp_path / "panels.ts",
+    ]
+    done = subprocess.run([*command, *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.rig
+@pytest.mark.parametrize(
+    "engine, source", [("vllm", "v1/metrics/loggers.py"), ("sglang", "srt/observability/metrics_collector.py")]
+)
+def test_the_engines_declare_the_metrics_that_are_used(engine, source):
+    in_rig(engine)
+    text = "".join(path.read_text() for path in (*JSON.iterdir(), *JSON.parents[1].glob("alerts/rules/*")))
+    used = {name.removesuffix("_bucket") for name in re.findall(rf"{engine}:\w+", text)}
+    declared = next((RIGS / engine).glob(f"venv/lib/*/site-packages/{engine}/{source}")).read_text()
+    assert len(used) == 3 and all(f'name="{name}"' in declared for name in used)
