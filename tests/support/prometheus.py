@@ -35,13 +35,14 @@ def prometheus(home, jobs, interval="500ms", **config):
     ]  # fmt: skip
 
     def query(expression):
-        answer = httpx.get(
-            f"{query.url}/api/v1/query", params={"query": expression}, timeout=60, trust_env=False
-        ).json()
+        answer = http.get("/api/v1/query", params={"query": expression}).json()
         assert answer["status"] == "success", answer
         return [(series["metric"], float(series["value"][1])) for series in answer["data"]["result"]]
 
     query.url = f"http://{address}"
-    with process(command, stderr=subprocess.DEVNULL):
-        eventually(lambda: httpx.get(f"{query.url}/-/ready", trust_env=False).is_success)
+    with (
+        process(command, stderr=subprocess.DEVNULL),
+        httpx.Client(base_url=query.url, timeout=60, trust_env=False) as http,
+    ):
+        eventually(lambda: http.get("/-/ready").is_success)
         yield query
