@@ -108,8 +108,8 @@ def main():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as place:
         home = Path(place)
         folder = Folder(home / "exchange")
-        variables = environment(home, folder, VLLM_ENABLE_V1_MULTIPROCESSING=0, TORCHDYNAMO_DISABLE=1)
         command = in_rig("vllm", "python", "-P", __file__, *sys.argv[1:], "--table", home / "table")
+        variables = environment(home, folder, VLLM_ENABLE_V1_MULTIPROCESSING=0, TORCHDYNAMO_DISABLE=1)
         run = subprocess.run(command, env=variables, capture_output=True, text=True)
         if run.returncode:
             sys.exit(run.stdout[-4000:] + run.stderr[-4000:])

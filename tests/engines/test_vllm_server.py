@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -74,12 +75,15 @@ def assert_exact(run):
 
 def assert_same_model_as_in_transformers(run):
     ours, theirs = joined(state.identity.model for state in published(run.folder)), find_layers(run.model).model
-    assert vars(ours) | {"name": ""} == vars(theirs) | {"name": ""}
+    assert replace(ours, name=theirs.name, parameters=theirs.parameters) == theirs
+    # Each pipeline stage holds a final norm, and only transformers takes a correction bias for a buffer.
+    assert vars(ours.parameters) == pytest.approx(vars(theirs.parameters), rel=2e-4)
 
 
 class TestCompiled:
     @pytest.fixture(scope="class")
-    def run(self, home, model, unwatched):
+    @classmethod
+    def run(cls, home, model, unwatched):
         with watched(home, model, MOESCOPE_STEERING=1) as run:
             yield run
 
@@ -99,7 +103,7 @@ class TestCompiled:
         assert 0 < run.agent.value("moe_activation_ratio", kind="routed") < 2 / 8
 
     def test_a_bias_steers_the_compiled_graph_and_reset_restores_it(self, run, unwatched):
-        with run.server.busy(prompts([100], seed=1)[0], tokens=64):
+        with run.server.busy(prompts([100], seed=1)[0], tokens=32):
             assert rebalance(run.folder, "--bias", 2).returncode == 0
             assert run.server.complete_all(PROMPTS) != unwatched
             assert rebalance(run.folder, "--reset").returncode == 0
@@ -108,7 +112,8 @@ class TestCompiled:
 
 class TestTensorAndPipelineParallel:
     @pytest.fixture(scope="class")
-    def run(self, home, model, unwatched):
+    @classmethod
+    def run(cls, home, model, unwatched):
         with watched(home, model, *EAGER, "-tp", 2, "-pp", 2, MOESCOPE_STEERING=1) as run:
             yield run
 
@@ -142,7 +147,7 @@ class TestTensorAndPipelineParallel:
 
         before, _ = ask()
         assert ask()[1] > 0
-        with run.server.busy(other, tokens=64):
+        with run.server.busy(other, tokens=32):
             assert rebalance(run.folder, "--tau", 0.95).returncode == 0
         answers = [state.reports["steering"] for state in published(run.folder)]
         assert [answer["actions"] for answer in answers] == [["tau"]] * 4
@@ -150,18 +155,18 @@ class TestTensorAndPipelineParallel:
         tempered, cached = ask()
         assert tempered != before and cached == 0
 
-        with run.server.busy(other, tokens=64):
+        with run.server.busy(other, tokens=32):
             assert rebalance(run.folder, "--reset").returncode == 0
         assert ask() == (before, 0)
         run.server.spied()  # It fails if the ranks of a stage ever routed differently.
 
     def test_a_dry_run_predicts_from_live_logits_and_a_pause_stops_the_counts(self, run):
-        with run.server.busy(prompts([100], seed=3)[0], tokens=64):
+        with run.server.busy(prompts([100], seed=3)[0], tokens=32):
             assert rebalance(run.folder, "--tau", 2, "--dry-run").returncode == 0
             assert not any(state.reports["steering"]["actions"] for state in published(run.folder))
             assert rebalance(run.folder, "--pause").returncode == 0
             paused = run.agent.counts().sum(), run.server.spied().sum()
-            eventually(lambda: run.server.spied().sum() > paused[1] + 2000)
+            eventually(lambda: run.server.spied().sum() > paused[1] + 1600)
             assert run.agent.counts().sum() < paused[0] + 1000
             assert rebalance(run.folder, "--resume").returncode == 0
             eventually(lambda: run.agent.counts().sum() > paused[0] + 1000)

@@ -15,7 +15,7 @@ from moescope.hook.engines.transformers_layers import find_layers
 from tests.support import control
 from tests.support.agent import eventually, free_port
 from tests.support.models import chosen_ids, count, tiny_model
-from tests.support.rigs import ROOT, in_rig, plugin_path, process_group
+from tests.support.rigs import RIGS, ROOT, in_rig, plugin_path, process_group
 
 NAME = "served"
 # Unlike --enforce-eager, this leaves vLLM's warm-up requests in.
@@ -96,6 +96,10 @@ class Server:
 
 def environment(home, folder=None, **variables):
     """The plugin is always installed; `folder` is what switches it on."""
+    if not (known := home / "cache/modelinfos").exists():  # vLLM starts a process to work these out.
+        (RIGS / "vllm/modelinfos").mkdir(exist_ok=True)
+        known.parent.mkdir(exist_ok=True)
+        known.symlink_to(RIGS / "vllm/modelinfos")
     path = os.pathsep.join([plugin_path(home / "site"), str(ROOT)])
     own = {"PYTHONPATH": path, "VLLM_CACHE_ROOT": home / "cache", "HF_HUB_OFFLINE": 1, "VLLM_SERVER_DEV_MODE": 1}
     own |= {"MOESCOPE_DIR": folder.root} if folder else {}

@@ -147,7 +147,8 @@ class Watch:
                 self._pilot.apply(directive, self._steps)
             if tokens := scheduled.total_num_scheduled_tokens:
                 self._steps += 1
-                return self._staging and self._staging.begin(tokens, timed=self._position.leads)
+                if self._staging is not None:
+                    return self._staging.begin(tokens, timed=self._position.leads)
         except Exception as error:
             self.recorder.fail(error)
         return None
