@@ -41,7 +41,7 @@ class Client:
         # A folder's token goes only to that folder's agent.
         return cls(url, (read_notice(folder, TOKEN) if url == address else None) or given)
 
-    def get(self, path: str, **query: object) -> Any:
+    def get(self, path: str, **query: Any) -> Any:
         return self.call("GET", path, **query)
 
     def call(self, method: str, path: str, body: Any = None, *, timeout: float = 30, **query: object) -> Any:

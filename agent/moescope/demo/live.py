@@ -26,9 +26,11 @@ def play(name: str, folder: Folder, fault: Fault, stop: threading.Event) -> None
     model, tokenizer = load_pretrained(name)
     import torch  # After loading, which says what to install.
 
+    from moescope.hook.engines.transformers_layers import find_layers
+
+    found = find_layers(model)
     prompts = read_prompts(Path(__file__).with_name("prompts.jsonl"))
     with moescope.attach(model, folder.root) as handle, torch.no_grad():
-        found = handle.watch.found
         for prompt in itertools.takewhile(lambda _: not stop.is_set(), itertools.cycle(prompts)):
             ids = torch.tensor([encode(tokenizer, prompt, _PROMPT_TOKENS)], device=model.device)
             injected = fault.injected

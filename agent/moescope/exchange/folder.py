@@ -6,6 +6,7 @@ import fcntl
 import os
 import tempfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 _SHARED = 0o1777  # As /tmp: any user adds files, and only their owner replaces them.
@@ -25,12 +26,12 @@ class Folder:
         """The folder at `path`, else at MOESCOPE_DIR, else this user's private one."""
         return cls(Path(path or os.environ.get("MOESCOPE_DIR") or _private_root()).absolute())
 
-    @property
+    @cached_property
     def ranks(self) -> Path:
         """Every rank writes its own files here."""
         return self.root / "ranks"
 
-    @property
+    @cached_property
     def agent(self) -> Path:
         """Only the agent's user writes here."""
         return self.root / "agent"

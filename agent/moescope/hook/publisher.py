@@ -127,4 +127,4 @@ class Publisher:
         firsts = np.bincount(step, self._variety.firsts(slots.inputs[real]), len(tokens))
         known = np.bincount(step, minlength=len(tokens))
         # A step whose input is not known counts as varied: it must not excuse a collapse.
-        return np.where(known > 0, firsts / np.maximum(known, 1), 1.0) * np.asarray(tokens)
+        return np.asarray(np.where(known > 0, firsts / np.maximum(known, 1), 1.0) * tokens)

@@ -29,6 +29,7 @@ class Ledger:
         self.retired: set[str] = set()  # instances whose totals are in the sums, while their files remain
         self._sums: dict[tuple[Key, tuple[int, ...]], RankState] = {}
         self._path = path
+        self._saved: list[tuple[str, float]] | None = None
         with suppress(OSError, BadFrame, KeyError, TypeError):
             self._load()
 
@@ -44,6 +45,7 @@ class Ledger:
 
     def retire(self, instance: str) -> None:
         self.retired.add(instance)
+        self._saved = None
         if state := self.running.pop(instance, None):
             part = (key_of(state.identity), state.identity.model.layers)
             earlier = self._sums.get(part)
@@ -54,11 +56,15 @@ class Ledger:
 
     def save(self) -> None:
         """Call it before showing totals, so that a restarted agent never shows less."""
+        version = [(state.instance, state.beat) for state in self.states()]
+        if version == self._saved:  # Both endpoints are often scraped between two ticks.
+            return
         frames = [state.frame() for state in self.states()]
         arrays = {f"{at}.{name}": values for at, frame in enumerate(frames) for name, values in frame[1].items()}
         header = {"states": [frame[0] for frame in frames], "sums": len(self._sums), "retired": sorted(self.retired)}
         with suppress(OSError):
             write_frame(self._path, header, arrays)
+            self._saved = version
 
     def _load(self) -> None:
         header, arrays = read_frame(self._path)

@@ -65,7 +65,7 @@ export function engineFacts(status, engine) {
 }
 
 export function controller(control) {
-  const mode = control.frozen ? "Frozen: nothing is automatic." : `Automatic: ${control.auto.join(", ") || "nothing"}.`;
+  const mode = control.frozen ? "Frozen: nothing is automatic." : `Automatic: ${words(control.auto.join(", ")) || "nothing"}.`;
   const inForce = control.in_force.map(({ text, source, expires_in: left }) => {
     const ends = left != null && source !== "automatic" ? `, for another ${duration(left)}` : "";
     return element("p", {}, element("span", { className: "pill info" }, source), ` ${text}${ends}`);
