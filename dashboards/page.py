@@ -62,7 +62,7 @@ def page(
     for number, placed in enumerate(built.panels or (), start=1):
         placed.id_val = number
     # The SDK's default tucks these away in a menu.
-    built.links[0].placement = built.annotations.list_val[0].placement = None  # type: ignore[index, assignment]
+    built.links[0].placement = built.annotations.list_val[0].placement = None  # type: ignore[index]
     return built
 
 

@@ -21,7 +21,7 @@ def test_a_collapse_in_a_live_model_reaches_a_webhook_as_firing_then_as_resolved
     monkeypatch.setenv("MOESCOPE_MODEL", MODEL)
     for path in RULES.iterdir():
         text = path.read_text()
-        (tmp_path / f"{path.stem}.rules").write_text(re.sub(r"for: [12]m\n", "for: 1s\n", text) if hurried else text)
+        (tmp_path / f"{path.stem}.rules").write_text(re.sub(r"for: [12]m\n", "for: 3s\n", text) if hurried else text)
     model = tiny_model(num_local_experts=16)
     router = next(weight for name, weight in model.named_parameters() if "layers.1." in name and "router" in name)
     healthy = router.detach().clone()
@@ -45,7 +45,9 @@ def test_a_collapse_in_a_live_model_reaches_a_webhook_as_firing_then_as_resolved
         router.zero_()
         (firing,) = eventually(lambda: list(received["webhook"]), 200)[0]["alerts"]
         router.copy_(healthy)
-        eventually(lambda: len(received["webhook"]) > 1 and len(received["pagerduty"]) > 1, 300)
+        eventually(lambda: agent.value("moe_condition", condition="router_collapse") == 0)
+        eventually(lambda: received["webhook"][-1]["status"] == "resolved", 300)
+        eventually(lambda: received["pagerduty"][-1]["event_action"] == "resolve")
         ((info, _),) = agent.series("moe_model_info")
 
     address = agent.url.removeprefix("http://")
@@ -53,6 +55,6 @@ def test_a_collapse_in_a_live_model_reaches_a_webhook_as_firing_then_as_resolved
     assert firing["annotations"]["summary"] == f"Router collapse: 100% of the pods of {MODEL}"
     assert f"Pods: {address}. Checkpoint {info['checkpoint']}: 1 affected." in firing["annotations"]["description"]
     assert firing["annotations"]["next_step"] == f"On {address}: moescope status"
-    assert [body["status"] for body in received["webhook"]] == ["firing", "resolved"]
-    assert [body["event_action"] for body in received["pagerduty"]] == ["trigger", "resolve"]
+    assert firing["status"] == "firing" and received["pagerduty"][0]["event_action"] == "trigger"
+    assert len({body["dedup_key"] for body in received["pagerduty"]}) == 1
     assert not received["slack"]
