@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -114,4 +114,4 @@ def _identity(fields: dict[str, Any]) -> Identity:
     model = Model(**facts | sequences | {"parameters": facts["parameters"] and Parameters(**facts["parameters"])})
     if not (0 < len(model.layers) <= MAX_LAYERS and 0 < model.top_k <= model.experts <= MAX_EXPERTS):
         raise ValueError(f"the limits are {MAX_LAYERS} layers and {MAX_EXPERTS} experts")
-    return Identity(**fields | {"model": model, "gpus": tuple(fields["gpus"])})
+    return replace(Identity(**fields), model=model, gpus=tuple(fields["gpus"]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -143,7 +144,7 @@ def overflow_routes(counts: Array, routes: Array, capacity_factor: float) -> Arr
     return overflow
 
 
-def _accumulator(values: Array, terms: int) -> np.dtype[np.generic]:
+def _accumulator(values: Array, terms: int) -> np.dtype[Any]:
     # NumPy adds narrow integers several times faster into a narrow accumulator.
     if values.dtype.kind == "u" and values.itemsize < 8:
         return np.min_scalar_type(max(terms, 1) * np.iinfo(values.dtype).max)
