@@ -20,7 +20,7 @@ from tests.support.models import GRANITE
 
 UNDERSIZED = 4
 PROMPT_TOKENS, NEW_TOKENS, BATCH = 32, 24, 8
-MAX_ROUNDS = 40
+MAX_TOKENS = 10_000
 
 
 def prediction_ms(layers, experts):
@@ -51,6 +51,11 @@ def totals(agent, handle, tokens):
     handle.flush()
     eventually(lambda: (agent.value("moe_tokens_total", layer="0") or 0) >= tokens)
     return np.array([agent.value(f"moe_cache_{name}_total") for name in ("misses", "lookups")])
+
+
+def verified(agent):
+    (engine,) = agent.get("/api/v1/control").json()["engines"]
+    return any(entry["outcome"] == "verified" for entry in engine["journal"])
 
 
 def main():
@@ -85,12 +90,10 @@ def main():
             print(f"| {name} | {handle.cache.size} | {misses / lookups:.1%} | {speed:.1f} | {memory:.2f} | {same} |")
 
         row("Undersized")
-        for _ in range(MAX_ROUNDS):
+        while not (done := verified(agent)) and sent < MAX_TOKENS:
             generate(model, next(batches), 1)
             sent += size
-            if handle.cache.size > UNDERSIZED:
-                break
-        row(f"Grown by the agent, after {sent:,} tokens" if handle.cache.size > UNDERSIZED else "NOT GROWN")
+        row(f"Grown and verified by the agent, in {sent:,} tokens" if done else "NOT VERIFIED")
 
     costs = ", ".join(f"{prediction_ms(*shape):.2f} ms at {shape[0]} x {shape[1]}" for shape in ((24, 32), (61, 256)))
     print(f"\nPredicting the misses of 25 steps at every size takes {costs}.")

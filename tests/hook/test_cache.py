@@ -45,7 +45,7 @@ def measured_and_predicted(model, cache, batches):
     past = transformers.DynamicCache(config=model.config)
     with chosen_ids(model) as calls:
         for batch in batches:
-            logits(model, {"input_ids": batch, "past_key_values": past, "logits_to_keep": 1})
+            logits(model, {"input_ids": batch, "cache": past, "logits_to_keep": 1})
     counts = [[np.bincount(ids.flatten(), minlength=found.experts) for ids in layer] for layer in calls.values()]
     counts, each = np.array(counts).swapaxes(0, 1), np.ones(len(batches), int)
     curve = MissCurve(*counts.shape[1:])
