@@ -70,7 +70,7 @@ def revised_homes(loads: Array, topology: Topology, old: Array) -> tuple[Array, 
 def _reachable_peak(loads: Array, homes: Array, topology: Topology) -> Array:
     """Halfway from the greedy peak to the best: a few swaps within nodes get there, and spare moving groups."""
     best = bin_loads(*pack(node_loads(loads, homes), *topology.node_shape)).reshape(len(loads), -1).max(axis=1)
-    return np.asarray(best + expected_peak(loads, homes, topology)) / 2
+    return np.asarray((best + expected_peak(loads, homes, topology)) / 2)
 
 
 def _group_loads(loads: Array, topology: Topology) -> Array:
