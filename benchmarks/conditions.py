@@ -89,7 +89,8 @@ def live(dtype, layers):
             ):
                 with granite.scaled(*change):
                     seen = granite.tokens_until(lambda held, condition=condition: condition in held)
-                yield name, f"`{condition}`", seen, granite.tokens_until(lambda held: not held)
+                resolved = granite.tokens_until(lambda held: not held)
+                yield name, f"`{condition}`", *(f"{tokens:,}" if tokens else "never" for tokens in (seen, resolved))
             held = granite.ask(" the" * 3072, tokens=3072)
             status = agent.get("/api/v1/gateway").status_code
             yield "One token 3,072 times", f"{', '.join(held) or 'nothing'}; gateway {status}", "", ""
