@@ -100,7 +100,7 @@ def above_the_mean(now: View, limits: ConditionSettings, held: Array) -> Finding
     times = ratio(now.rates, now.rates.mean(axis=1, keepdims=True))
     hot = _above(times, limits.peak_to_mean, limits, held[:, None])
     text = "up to {value:.1f} times the mean load goes to {experts}"
-    return Finding(hot.any(axis=1), times.max(axis=1), limits.peak_to_mean, text, hot)
+    return Finding(np.asarray(hot.any(axis=1)), times.max(axis=1), limits.peak_to_mean, text, hot)
 
 
 def any_overflow(now: View, limits: ConditionSettings, held: Array) -> Finding:
