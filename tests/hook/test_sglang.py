@@ -1,7 +1,10 @@
 """The plugin in real SGLang servers."""
 
 import contextlib
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +14,9 @@ from moescope.exchange.folder import Folder
 from moescope.exchange.orders import Orders, Trial, orders_path, write_orders
 from moescope.hook.engines.transformers_layers import find_layers
 from moescope.routing.tuning import Tuning
-from tests.support.agent import eventually, free_port, running_agent
+from tests.support.agent import MOESCOPE, eventually, running_agent
 from tests.support.models import published
-from tests.support.sglang import NAME, launched, tiny_checkpoint
+from tests.support.sglang import NAME, free_ports, launched, tiny_checkpoint
 from tests.support.vllm import prompts, reference_counts
 
 pytestmark = pytest.mark.rig
@@ -145,7 +148,7 @@ def test_outputs_are_bit_identical_to_those_without_the_plugin(checkpoint, tmp_p
     [
         (["--pp-size", 2], ""),
         (["--dp-size", 2], "data parallelism"),
-        (["--tp-size", 2, "--attn-dp-size", 2, "--ep-size", 2], "data parallelism"),
+        (["--tp-size", 2, "--attn-dp-size", 2], "data parallelism"),
     ],
     ids=["pipeline", "replicas", "attention"],
 )
@@ -168,20 +171,50 @@ def test_ranks_add_up_and_steer_together_or_refuse(checkpoint, tmp_path, folder,
 
 @pytest.mark.slow
 def test_one_engine_on_two_nodes_adds_up_over_two_agents(checkpoint, tmp_path):
-    arguments = ["--tp-size", 2, "--attn-dp-size", 2, "--ep-size", 2, "--nnodes", 2]
-    arguments += ["--dist-init-addr", f"127.0.0.1:{free_port()}"]
+    arguments = ["--tp-size", 2, "--attn-dp-size", 2, "--nnodes", 2]
+    arguments += ["--dist-init-addr", f"127.0.0.1:{free_ports()}"]
     with contextlib.ExitStack() as stack:
         waits, agents = [], []
-        for node in "01":
+        for node in "10":
             home, folder = tmp_path / node, Folder(tmp_path / node / "exchange")
             home.mkdir()
             waits.append(
                 stack.enter_context(launched(home, checkpoint[0], *arguments, "--node-rank", node, folder=folder))
             )
             agents.append(stack.enter_context(running_agent(folder)))
-        expected = reference_counts(checkpoint[1], PROMPTS, waits[0]().complete_all(PROMPTS))
+            # Every node checks that the first one's ports are free, so on one machine that one has to start last.
+            eventually(lambda log=home / "sglang.log": "server_args=" in log.read_text(), 500)
+        expected = reference_counts(checkpoint[1], PROMPTS, waits[-1]().complete_all(PROMPTS))
         eventually(lambda: np.array_equal(sum(agent.counts() for agent in agents), expected))
         for agent in agents:
             (engine,) = agent.get("/api/v1/status").json()["engines"]
             assert (engine["engine"], engine["partial"]) == ("sglang@127.0.0.1", True)
             assert agent.counts().any()
+
+
+@pytest.mark.slow
+def test_the_commands_work_on_a_grouped_sigmoid_router_with_dense_layers_and_shared_experts(tmp_path, folder):
+    model = tiny_checkpoint(tmp_path / "model", "glm4_moe")
+    with (
+        running_agent(folder) as agent,
+        launched(tmp_path, tmp_path / "model", folder=folder, MOESCOPE_STEERING=1) as wait,
+    ):
+        server = wait()
+        expected = reference_counts(model, PROMPTS, server.complete_all(PROMPTS))
+        eventually(lambda: np.array_equal(agent.counts(), expected))
+        ours, theirs = published(folder)[0].identity.model, find_layers(model).model
+        assert (ours.layers, ours.scoring, ours.corrected) == ((1, 2, 3), "sigmoid", True)
+        assert ours.fingerprint == theirs.fingerprint
+        assert ours.activation_ratios() == pytest.approx(theirs.activation_ratios(), rel=0.01)
+
+        doctor = [*MOESCOPE, "doctor", "--dir", folder.root, "--pid", str(server.pid)]
+        report = subprocess.run(doctor, capture_output=True, text=True)
+        assert report.returncode == 0 and "has the plugin and this folder" in report.stdout, report.stdout
+
+        before = server.complete(PROMPTS[1])[1]
+        for change, same in ((["--tau", "0.5"], False), (["--reset"], True)):
+            with subprocess.Popen([Path(sys.executable).with_name("rebalance"), "--dir", folder.root, *change]) as run:
+                while run.poll() is None:
+                    server.complete(prompts([200], time.monotonic_ns())[0], 1)
+            assert run.returncode == 0
+            assert (server.complete(PROMPTS[1])[1] == pytest.approx(before, abs=1e-4)) == same

@@ -2,31 +2,44 @@
 
 import contextlib
 import os
+import random
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 
-from tests.support.agent import eventually, free_port
+from tests.support.agent import eventually
 from tests.support.models import tiny_model
 from tests.support.rigs import ROOT, in_rig, plugin_path, process_group
 
 NAME = "served"
 
 
-def tiny_checkpoint(path):
-    """Saves a Qwen3-MoE of 4 layers with 8 experts: a family whose experts SGLang's balancer can move."""
+def tiny_checkpoint(path, family="qwen3_moe"):
+    """Saves a model of 4 layers with 8 experts. SGLang's balancer can move those of the default family."""
     sizes = {"hidden_size": 64, "head_dim": 16, "moe_intermediate_size": 64, "num_hidden_layers": 4}
-    model = tiny_model("qwen3_moe", **sizes, norm_topk_prob=True)
+    model = tiny_model(family, **sizes, norm_topk_prob=True)
     model.save_pretrained(path)
     return model
+
+
+def free_ports():
+    """The first of a run, since SGLang derives others from it. They lie below those that the system hands out."""
+    while True:
+        first = random.SystemRandom().randrange(10000, 20000)
+        with contextlib.suppress(OSError):
+            for port in range(first, first + 256):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
 
 
 @dataclass
 class Server:
     http: httpx.Client
     log: Path
+    pid: int
 
     def complete(self, prompt, tokens=6):
         """Greedy. The new tokens, their log-probabilities, and how many of the prompt's came from the prefix cache."""
@@ -66,14 +79,14 @@ def environment(home, folder=None, **variables):
 @contextlib.contextmanager
 def launched(home, model, *arguments, folder=None, **variables):
     """Yields a function that waits for the server, since the nodes of one engine have to start together."""
-    port, log = free_port(), home / "sglang.log"
+    port, log = free_ports(), home / "sglang.log"
     command = in_rig(
         "sglang", "python", "-m", "sglang.launch_server", "--model-path", model, "--served-model-name", NAME,
         "--host", "127.0.0.1", "--port", port, "--device", "cpu", "--attention-backend", "torch_native",
         "--dtype", "float32", "--max-total-tokens", 4096, "--max-running-requests", 16, "--chunked-prefill-size", 64,
         "--skip-tokenizer-init", "--grammar-backend", "none", "--sleep-on-idle", *arguments,
     )  # fmt: skip
-    if "--ep-size" in arguments:
+    if {"--ep-size", "--attn-dp-size"} & set(arguments):
         variables["SGLANG_PLUGINS"] = "moescope,experts"
     with (
         process_group(command, log, environment(home, folder, **variables)) as child,
@@ -83,6 +96,6 @@ def launched(home, model, *arguments, folder=None, **variables):
         def ready():
             if child.poll() is not None:
                 raise RuntimeError(f"SGLang exited:\n{log.read_text()[-6000:]}")
-            return "fired up" in log.read_text() and Server(http, log)
+            return "fired up" in log.read_text() and Server(http, log, child.pid)
 
         yield lambda: eventually(ready, 550)

@@ -1,11 +1,13 @@
-"""An SGLang plugin for the tests, with the two things that its plain CPU path lacks for expert parallelism."""
+"""An SGLang plugin for the tests, with what its plain CPU path lacks for expert and data parallelism."""
 
 import torch
 
 
 def install():
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
     torch.cpu.empty_cache = lambda: None  # The balancer calls it.
     HookRegistry.register("sglang.srt.layers.moe.fused_moe_native.moe_forward_native", local_experts, HookType.REPLACE)
 
