@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _CELLS = 4096  # logits examined per layer and sample
 _MIN_ROWS = 16
 _EVERY_TOKENS = 512
 _EVERY_STEPS = 8
+_EVERY_SECONDS = 0.25  # A slow engine can afford more samples, and would wait long for the next one.
 
 
 def token_entropy(logits: torch.Tensor, scoring: str) -> torch.Tensor:
@@ -52,16 +54,18 @@ class Sampler:
 
     def __init__(self, experts: int) -> None:
         self._rows = sample_rows(experts)
-        self._credit = 1.0
+        self._credit = self._due = 0.0
         self._samples = 0
 
     def pick(self, tokens: int, *, always: bool = False) -> Sample | None:
-        share = 1.0 if always else min(1.0, max(tokens / _EVERY_TOKENS, 1 / _EVERY_STEPS))
+        now = time.monotonic()
+        share = 1.0 if always or now > self._due else min(1.0, max(tokens / _EVERY_TOKENS, 1 / _EVERY_STEPS))
         self._credit += share
         if self._credit < 1.0 or not tokens:
             return None
         self._credit -= 1.0
         self._samples += 1
+        self._due = now + _EVERY_SECONDS
         # An odd stride and a moving start keep the sample off any one position of the prompts in a batch.
         stride = -(-tokens // self._rows) | 1
         return Sample(slice(self._samples % stride, None, stride), stride / share)
