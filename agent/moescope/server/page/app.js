@@ -9,7 +9,7 @@ const TRENDS = {
   elbi: { title: "ELBI", format: fixed(2), least: 0.2, about: "1 - std / mean of the experts' routes. Healthy models are often far below 1." },
   router_entropy: { title: "Router entropy, nats", format: fixed(2), least: 0.3, floor: 0, about: "Mean entropy of a token's router scores." },
   overflow: { title: "Overflow", format: percent, least: 0.05, floor: 0, about: "Routes beyond an expert's capacity. If modelled, nothing was dropped." },
-  unique_per_step: { title: "Unique experts a step", format: fixed(1), least: 4, floor: 0, about: "Experts of a layer with a route in a step." },
+  unique_per_step: { title: "Unique experts", format: fixed(1), least: 4, floor: 0, about: "Experts of a layer with a route in a step." },
 };
 
 const view = { engine: null, layer: null, data: null, asked: 0, pointer: null };
