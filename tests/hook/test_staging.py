@@ -180,7 +180,6 @@ def test_on_a_gpu_a_layer_costs_two_copies_and_no_step_waits(fake_gpu, tokens):
     ids = torch.zeros(tokens, 8, dtype=torch.int32, device="meta")
     logits = torch.zeros(tokens, 128, dtype=torch.bfloat16, device="meta")
     inputs = torch.zeros(tokens, dtype=torch.int32, device="meta")
-    per_step = set()
     for _ in range(10):
         with Kernels() as before:
             step = fake_gpu.begin(tokens, timed=False)
@@ -189,10 +188,8 @@ def test_on_a_gpu_a_layer_costs_two_copies_and_no_step_waits(fake_gpu, tokens):
         with Kernels() as after:
             fake_gpu.end(step, DECODE, tokens, tokens, scheduled=tokens, inputs=inputs)
         assert layer.names == ["copy_.default"] * 2
-        per_step.add(len(before.names + after.names))
-
-    # For all 48 layers together: counting and the ring's copies, and on some steps entropy too.
-    assert min(per_step) <= (8 if tokens < 256 else 28) and max(per_step) <= 28
+        # For all 48 layers together: counting and the ring's copies, and on some steps entropy too.
+        assert len(before.names + after.names) <= (28 if step.sample else 8)
 
 
 @pytest.mark.parametrize(("actions", "most"), [(["tau"], 3), (["tau", "bias", "cooldown"], 28)])
