@@ -2,7 +2,7 @@
 
     python -m benchmarks.quality [manual] [tau] [bias] [code] [prose] [memorised] [--bias-file FILE]
 
-The last three measure the bias that `bias` found. All of it takes about ten minutes on two cores.
+The last three measure the bias that `bias` found. All of it takes about seven minutes on one core.
 """
 
 import argparse
@@ -105,7 +105,7 @@ def tau(model, texts):
         took = serve(model, traffic, lambda: journal(agent, "applied"))
         print(f"| From doubled router weights to a change | {took}: {journal(agent, 'applied')[0]} |")
         took = serve(model, traffic, lambda: journal(agent, "verified") or journal(agent, "rolled_back"))
-        print(f"| From there to its check | {took}: {journal(agent, 'verified')} |")
+        print(f"| From there to its check | {took}: {' '.join(journal(agent, 'verified')) or 'rolled back'} |")
         mended = perplexity(model, unseen)
     faulty = perplexity(model, unseen)
     scale_routers(model, 0.5)

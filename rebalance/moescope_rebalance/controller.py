@@ -21,8 +21,15 @@ REMEDIES = {
 }
 LOAD_CONDITIONS = ("hot_expert", "expert_imbalance", "dead_experts", "device_imbalance", "overflow")
 
-SMALLEST_GAIN = 0.02  # of ELBI that is worth changing outputs for
 _DELIVERED = 1 / 3
+
+
+def is_worthwhile(gain: float, moved: float, budget: float) -> bool:
+    """Whether a `gain` in ELBI is worth replacing a bias that has `moved` this much. One beyond the budget has to go.
+
+    With the budget spent, a new bias is only a refit, which chance in the sample favours by up to 0.03.
+    """
+    return moved > budget or gain >= (0.05 if moved > 0.8 * budget else 0.02)
 
 
 def delivered(predicted: float, measured: float) -> bool:

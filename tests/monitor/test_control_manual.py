@@ -32,6 +32,13 @@ def test_tau_is_measured_and_reset_restores_the_outputs_exactly(loop):
     assert loop.status["in_force"] == []
 
 
+def test_too_few_tokens_to_compare_are_pointed_out(folder):
+    with closed_loop(folder) as loop:
+        loop.step()
+        job = loop.do(cooldown=True)
+        assert "too few to compare" in job.lines[-1]
+
+
 def test_an_idle_engine_is_pending_until_its_next_step(loop):
     job = loop.ask(tau=2)
     for _ in range(3):

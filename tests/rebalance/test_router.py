@@ -3,7 +3,7 @@ import pytest
 
 from moescope.routing.measures import elbi, load_entropy
 from moescope_rebalance import router
-from moescope_rebalance.controller import Pacing, delivered, steady_elbi
+from moescope_rebalance.controller import Pacing, delivered, is_worthwhile, steady_elbi
 
 LOGITS = np.random.default_rng(0).normal(size=(12, 200, 32))
 
@@ -63,6 +63,10 @@ def test_small_and_large_samples_of_one_load_compare_equal():
 
 def test_an_effect_that_is_missing_or_unknown_fails_the_check():
     assert [delivered(0.1, gain) for gain in (0.08, 0.01, -0.1, np.nan)] == [True, False, False, False]
+
+
+def test_a_bias_that_has_spent_its_budget_is_not_refitted_for_little():
+    assert [is_worthwhile(0.03, moved, 0.05) for moved in (0, 0.047, 0.051)] == [True, False, True]
 
 
 def test_a_settled_action_wakes_for_new_layers_or_its_review():

@@ -20,7 +20,7 @@ from moescope.routing.steps import Array
 from moescope.routing.tuning import Tuning
 from moescope.settings import Settings
 from moescope_rebalance import router
-from moescope_rebalance.controller import SMALLEST_GAIN, Pacing, delivered, limited_tau, steady_elbi
+from moescope_rebalance.controller import Pacing, delivered, is_worthwhile, limited_tau, steady_elbi
 
 _FLAGS = {"tau": "tau", "bias": "bias", "capacity": "capacity_factor", "cache": "cache_size"}
 _OFF_BASELINE = 0.15  # nats, in the mean of the layers that have an automatic temperature
@@ -183,7 +183,7 @@ class Automatic:
         if bias.any() and not blend.weights[1:].any():
             link.drop(link.of("automatic", "bias"), "lapsed", "the traffic no longer gains from it")
             return None
-        if moved[1] <= limits.budget and min(predicted, enough) < balance[1] + SMALLEST_GAIN:
+        if not is_worthwhile(min(predicted, enough) - balance[1], moved[1], limits.budget):
             if blend.at_budget:
                 return f"the bias has reached its budget, which is to move {limits.budget:.1%} of routing weight"
             return f"a bias within {limits.bias_limit:g} has no more balance to give"

@@ -117,7 +117,13 @@ def carry_out(request: Request, link: Link, job: Job) -> Waiting[None]:
     lapse = f" It lapses after {request.ttl:g} s." if request.ttl else ""
     job.lines += [f"In force: {what}. {_acknowledged(link)}{lapse}", *_cautions(request, link)]
     if not link.wanted.paused and request.actions != ["paused"]:
-        after = yield from measure(link, link.settings().controller.verify_tokens, *_MEASURE_SECONDS)
+        enough = link.settings().controller.verify_tokens
+        after = yield from measure(link, enough, *_MEASURE_SECONDS)
+        if (fewest := min(before.tokens.max(), after.tokens.max())) < enough:
+            job.lines.append(
+                f"{fewest:,.0f} tokens are too few to compare ELBI: a few tokens of one request always look uneven. "
+                "`moescope status` will show it over a whole window."
+            )
         job.figures = {"before": figures(before, model.top_k, rows), "after": figures(after, model.top_k, rows)}
 
 

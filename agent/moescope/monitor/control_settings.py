@@ -26,7 +26,7 @@ class ControllerSettings(BaseModel):
     sample_tokens: int = Field(512, ge=32, le=8192, description="Tokens that a dry run samples.")
     verify_tokens: int = Field(1024, ge=64, le=1 << 20, description="Tokens that an action's effect is measured on.")
 
-    budget: float = Field(0.05, gt=0, le=1, description="Share of routing weight that an automatic bias may move.")
+    budget: float = Field(0.042, gt=0, le=1, description="Share of routing weight that an automatic bias may move.")
     restore_budget: float = Field(
         0.35, gt=0, le=1, description="The same for a temperature, which only ever restores the baseline's entropy."
     )
