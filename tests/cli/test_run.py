@@ -15,6 +15,10 @@ tiny_model("olmoe")(**left_padded([4]))
 with tempfile.TemporaryDirectory() as saved:
     tiny_model("granitemoe").save_pretrained(saved)
     transformers.AutoModelForCausalLM.from_pretrained(saved)(**left_padded([6]))
+    import moescope
+    own = transformers.AutoModelForCausalLM.from_pretrained(saved)
+    with moescope.attach(own, saved):
+        own(**left_padded([9]))
 dense = tiny_model("llama")
 dense.generate(**left_padded([4]), max_new_tokens=2), dense(**left_padded([4]))
 sys.exit(7)
@@ -28,7 +32,12 @@ def run(folder):
 def test_an_unchanged_program_is_watched_and_its_dense_model_gets_one_line(folder):
     done = subprocess.run([*run(folder), sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert done.returncode == 7, done.stderr
-    assert [state.totals.tokens[0] for state in published(folder)] == [7 + 2 * 2, 4, 6]
+    assert [state.totals.tokens[0] for state in published(folder)] == [
+        7 + 2 * 2,
+        4,
+        6,
+        0,
+    ]  # The last has its own folder.
     assert done.stderr.count("not watching") == done.stderr.count("LlamaForCausalLM has no Mixture-of-Experts") == 1
 
 

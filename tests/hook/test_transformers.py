@@ -14,6 +14,7 @@ import transformers
 import moescope
 from moescope.errors import MoescopeError
 from moescope.routing.measures import Measures
+from tests.support.agent import eventually
 from tests.support.models import chosen_ids, count, generation_masks, left_padded, published, tiny_model
 
 FAMILIES = "mixtral qwen2_moe qwen3_moe olmoe deepseek_v3 gpt_oss granitemoe phimoe glm4_moe jamba".split()  # noqa: SIM905
@@ -81,6 +82,25 @@ def test_a_router_that_hands_out_probabilities_gets_their_entropy(folder):
         model(**left_padded([40]))
     expected = float(torch.special.entr(shares[0]).sum(-1).mean())
     assert Measures.of(published(folder)[0].totals, 2).router_entropy[-1] == pytest.approx(expected, 1e-4)
+
+
+def test_continuous_batching_counts_only_the_requests_tokens(folder):
+    model = tiny_model("mixtral")
+    with moescope.attach(model, folder.root):
+        model.generate_batch(
+            [[5, 6, 7, 8], [9, 10, 11]],
+            generation_config=transformers.GenerationConfig(max_new_tokens=5, eos_token_id=-1, do_sample=False),
+            continuous_batching_config=transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64),
+            progress_bar=False,
+        )
+    assert published(folder)[0].totals.phase_tokens[0].tolist() == [7, 8, 0]
+
+
+def test_right_padding_and_embeddings_are_counted_like_ids(folder):
+    model, batch = tiny_model(), {name: values.flip(1) for name, values in left_padded([9, 3]).items()}
+    with chosen_ids(model) as calls, moescope.attach(model, folder.root):
+        model(inputs_embeds=model.get_input_embeddings()(batch["input_ids"]), attention_mask=batch["attention_mask"])
+    np.testing.assert_array_equal(published(folder)[0].totals.counts, count(calls, [batch["attention_mask"]], 8))
 
 
 def test_beam_search_counts_every_beam(folder):
@@ -177,9 +197,24 @@ def test_the_hook_does_not_keep_a_model_alive(folder):
     del model
     gc.collect()
     assert gone() is None
-    (state,) = published(folder)
-    assert state.totals.tokens[0] == 4
-    assert folder.has_ended(state.instance)
+    eventually(lambda: any(folder.has_ended(state.instance) for state in published(folder)))
+    assert published(folder)[0].totals.tokens[0] == 4
+
+
+def test_a_data_parallel_replica_runs_itself(folder):
+    model = tiny_model()
+    with moescope.attach(model, folder.root):
+        for module in model.modules():
+            replica = module._replicate_for_data_parallel()
+            assert replica.forward.__self__ is replica
+
+
+def test_an_exported_graph_has_nothing_of_the_hook(folder):
+    model = tiny_model()
+    model.set_experts_implementation("batched_mm")
+    with moescope.attach(model, folder.root):
+        exported = torch.export.export(model, (left_padded([4])["input_ids"],), {"use_cache": False}, strict=False)
+    assert not [node for node in exported.graph.nodes if "moescope" in str(node.target)]
 
 
 def test_attaching_leaves_the_random_state_alone(folder):

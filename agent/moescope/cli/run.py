@@ -62,7 +62,9 @@ def _run(program: list[str], root: Path) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, forward)
     try:
-        child = subprocess.Popen(program, env=os.environ | {"MOESCOPE_DIR": str(root), "PYTHONPATH": path})
+        # The shell's open files are the program's. The agent's own are not inheritable.
+        environment = os.environ | {"MOESCOPE_DIR": str(root), "PYTHONPATH": path}
+        child = subprocess.Popen(program, env=environment, close_fds=False)
     except OSError as error:
         raise MoescopeError(f"cannot run {program[0]!r}: {error.strerror}") from None
     for pending in early:

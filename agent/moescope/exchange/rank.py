@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +13,8 @@ from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS, Model, Parameters
 from moescope.routing.placement import Placement
 from moescope.routing.steps import PHASES, Array, Steps
 from moescope.routing.tally import FIELDS, Tally
+
+MAX_LABEL = 256
 
 Frame = tuple[dict[str, Any], dict[str, Array]]
 
@@ -65,12 +68,15 @@ class RankState:
             if totals.counts.shape != (len(identity.model.layers), identity.model.experts):
                 raise ValueError("its totals do not fit its model")
             first, stop = map(int, header["batches"])
+            started, beat = float(header["started"]), float(header["beat"])
+            if beat > time.monotonic() + 1:  # The folder has outlived a reboot, and the clock has started again.
+                started = beat = 0.0
             return cls(
                 str(header["instance"]),
                 identity,
                 totals,
-                float(header["started"]),
-                float(header["beat"]),
+                started,
+                beat,
                 (first, stop),
                 Placement(arrays["slots"], int(header["devices"])) if "slots" in arrays else None,
                 dict(header["reports"]),
@@ -108,10 +114,17 @@ def narrowed(counts: Array) -> Array:
     return counts.astype(np.min_scalar_type(int(counts.max())), copy=False)
 
 
+def as_label(text: object) -> str:
+    """Valid Unicode of a bounded length. A path need be neither."""
+    return str(text)[:MAX_LABEL].encode(errors="replace").decode()
+
+
 def _identity(fields: dict[str, Any]) -> Identity:
     facts = fields["model"]
     sequences = {"layers": tuple(map(int, facts["layers"])), "digests": tuple(facts["digests"])}
     model = Model(**facts | sequences | {"parameters": facts["parameters"] and Parameters(**facts["parameters"])})
     if not (0 < len(model.layers) <= MAX_LAYERS and 0 < model.top_k <= model.experts <= MAX_EXPERTS):
         raise ValueError(f"the limits are {MAX_LAYERS} layers and {MAX_EXPERTS} experts")
-    return replace(Identity(**fields), model=model, gpus=tuple(fields["gpus"]))
+    texts: dict[str, Any] = {name: as_label(fields[name]) for name in ("kind", "engine", "version")}
+    model = replace(model, name=as_label(model.name))
+    return replace(Identity(**fields), model=model, gpus=tuple(fields["gpus"]), **texts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import secrets
+import shutil
 import time
 from collections import deque
 from contextlib import suppress
@@ -33,7 +34,7 @@ class RankWriter:
         self.placement: Placement | None = None
         self.reports: dict[str, Any] = {}
         self._folder = folder
-        self._identity = identity
+        self.identity = identity
         self._steps_bytes = steps_bytes
         self._started = time.monotonic()
         self._totals = Tally.zeros(len(identity.model.layers), identity.model.experts)
@@ -50,7 +51,7 @@ class RankWriter:
         if device_routes is None and self.placement is not None:
             device_routes = self.placement.device_load(tally.counts)
         if device_routes is not None:
-            tally = tally.on_devices(device_routes, self._identity.home)
+            tally = tally.on_devices(device_routes, self.identity.home)
         self._totals += tally
         room = self._steps_bytes // 2
         if steps.counts.nbytes > room:
@@ -84,7 +85,7 @@ class RankWriter:
     def _write_state(self, now: float) -> None:
         batches = (self._next_batch - len(self._sizes), self._next_batch)
         state = RankState(
-            self.instance, self._identity, self._totals, self._started, now, batches, self.placement, dict(self.reports)
+            self.instance, self.identity, self._totals, self._started, now, batches, self.placement, dict(self.reports)
         )
         write_frame(self._folder.state(self.instance), *state.frame())
 
@@ -119,7 +120,9 @@ def _prune(folder: Folder) -> None:
             with suppress(OSError):
                 status = path.lstat()
                 files.append((path.suffix == ".state", status.st_mtime, status.st_size, path))
-    excess = sum(size for _, _, size, _ in files) - ENDED_BYTES
+    # A container's /dev/shm is small, and the engine needs it too.
+    room = min(ENDED_BYTES, shutil.disk_usage(folder.ranks).total // 8)
+    excess = sum(size for _, _, size, _ in files) - room
     for is_state, _, size, path in sorted(files):
         if excess <= 0:
             break

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import weakref
 from collections.abc import Callable
@@ -29,9 +30,10 @@ class Handle:
     def __init__(self, watch: Watch | GateWatch, remove: Callable[[], None], cache: ExpertCache | None = None) -> None:
         self.watch = watch
         self.cache = cache
+        self.asked_for = True
         self._remove = remove
         vars(watch)["handle"] = self
-        weakref.finalize(watch, watch.recorder.close).atexit = False
+        weakref.finalize(watch, watch.recorder.abandon).atexit = False
 
     def flush(self) -> None:
         """Publishes every step so far, now."""
@@ -70,6 +72,9 @@ def attach(
     folder = Folder.at(dir)
     found = find_gates(model) or find_layers(model)
     handle = _HANDLES.get(id(found.stack))
+    if handle and not handle.asked_for and (handle.watch.recorder.folder != folder or cache_size is not None):
+        handle.detach()  # The program's own wishes come before those of `moescope run`.
+        handle = None
     if handle is None:
         handle = _HANDLES[id(found.stack)] = _hook(model, found, folder, cache_size, cache_max)
     elif handle.watch.recorder.folder != folder:
@@ -77,6 +82,18 @@ def attach(
     elif cache_size is not None and cache_size != (handle.cache and handle.cache.initial):
         raise MoescopeError("the model is already attached without a cache of that size; detach it first")
     return handle
+
+
+def attach_unasked(model: nn.Module) -> None:
+    """For `moescope run`. A model that the program has attached itself stays as it is."""
+    if not any(id(part) in _HANDLES for part in model.modules()):
+        attach(model).asked_for = False
+
+
+def free_dropped_models() -> None:
+    """A watched model refers to itself, so `del` leaves its weights to the garbage collector."""
+    if _HANDLES:
+        gc.collect()
 
 
 def _hook(

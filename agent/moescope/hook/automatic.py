@@ -47,6 +47,8 @@ def _patch_models(module: ModuleType) -> None:
     # A model that is compiled as a whole is never called eagerly, so loading is the one chance to attach to it.
     @functools.wraps(load)
     def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if hook := sys.modules.get("moescope.hook.attach"):
+            hook.free_dropped_models()
         loaded = load(cls, *args, **kwargs)
         _attach(loaded[0] if isinstance(loaded, tuple) else loaded)
         return loaded
@@ -80,9 +82,9 @@ def _attach(model: Any) -> bool:
         for part in model.modules():
             if part is model or hasattr(part, "base_model_prefix"):
                 vars(part)[_TRIED] = id(part)
-        from moescope.hook.attach import attach
+        from moescope.hook.attach import attach_unasked
 
-        attach(model)
+        attach_unasked(model)
     except Exception as error:
         _log(str(error))
         return False

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 import torch
 
+from moescope.exchange.rank import as_label
+
 _DIGEST_VALUES = 1 << 16
 
 
@@ -31,8 +33,8 @@ def gpu_uuids(devices: Iterable[torch.device]) -> tuple[str, ...]:
 
 
 def engine_label(default: str) -> str:
-    return os.environ.get("MOESCOPE_ENGINE") or default
+    return as_label(os.environ.get("MOESCOPE_ENGINE") or default)
 
 
 def model_label(default: str) -> str:
-    return os.environ.get("MOESCOPE_MODEL") or default
+    return as_label(os.environ.get("MOESCOPE_MODEL") or default)

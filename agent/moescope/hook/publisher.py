@@ -35,7 +35,7 @@ class Publisher:
         self._physical = physical
         self._drops = drops
         self._variety = Variety()
-        self._complained = self._closed = False
+        self.leaving = self._complained = self._closed = False
         self._busy = threading.Lock()
         self._wake = threading.Event()
         threading.Thread(target=self._run, name="moescope", daemon=True).start()
@@ -70,7 +70,7 @@ class Publisher:
 
     def _run(self) -> None:
         while not self._closed:
-            self.publish()
+            self.publish(last=self.leaving)
             self._wake.wait(INTERVAL)
             self._wake.clear()
 

@@ -12,7 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,12 +21,15 @@ from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
 from moescope.hook.counting import DROPPED, EXTRA_COLUMNS, Counter, Layers
 from moescope.hook.entropy import Sample, Sampler, examine
+from moescope.hook.facts import gpu_uuids
 from moescope.hook.publisher import Publisher
 from moescope.hook.ring import INPUT_TOKENS, Note, Ring
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
 
 log = logging.getLogger("moescope")
+
+_CAPTURED = "Steps that are replayed from a CUDA graph of the whole model are not counted; turn those graphs off."
 
 
 @dataclass(slots=True)
@@ -89,8 +92,12 @@ class Recorder:
                 reports = self._publisher.writer.reports
                 self._start(self._ring.device)
                 self._publisher.writer.reports = reports | self._publisher.writer.reports
-            if self._cuda and torch.cuda.is_current_stream_capturing():
-                return None
+            if self._cuda:
+                if torch.cuda.is_current_stream_capturing():
+                    self.unseen(list(self.identity.model.layers), _CAPTURED)
+                    return None
+                with self._lock:  # Now, or the publisher would take a long step before its time is known.
+                    self._resolve_timers()
             return Step(self._sampler.pick(tokens, always=self.tap is not None), self._now() if timed else None)
         except Exception as error:
             self.fail(error)
@@ -152,6 +159,8 @@ class Recorder:
         if device != self._ring.device:
             with self._lock:
                 self._allocate(device)
+                gpus = tuple(sorted({*self.identity.gpus, *gpu_uuids([device])}))
+                self.identity = self._publisher.writer.identity = replace(self.identity, gpus=gpus)
 
     def report(self, topic: str, value: Any) -> None:
         """Publishes JSON under `topic` in this rank's state, soon."""
@@ -180,6 +189,10 @@ class Recorder:
         self._stopped = True
         _RECORDERS.discard(self)
         self._publish(last=True)
+
+    def abandon(self) -> None:
+        """Leaves the last publishing to the thread. It takes no lock, so a finalizer may call it."""
+        self._stopped = self._publisher.leaving = True
 
     def _publish(self, *, last: bool) -> None:
         if self._forked:

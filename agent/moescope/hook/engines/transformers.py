@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -50,9 +51,7 @@ class Watch:
         identity = Identity(
             found.model, "transformers", engine_label("transformers"), version, rank, ranks, gpus=gpu_uuids(devices)
         )
-        self.recorder = Recorder(
-            identity, _counting_device(devices), folder, scoring=found.logits_scoring, remedy=_REMEDY
-        )
+        self.recorder = Recorder(identity, _counting_device(devices), folder, scoring=found.logits_scoring)
         self.recorder.unseen([layer.number for layer in found.layers if not layer.visible], _REMEDY)
         self._owner = rank == 0
         self._pass = _Pass()
@@ -68,6 +67,9 @@ class Watch:
                 if layer.router is not None and layer.probe is not None:
                     keep = _keep_logits(self._pass, row, layer.probe.position)
                     self._undo.append(override(layer.router, "forward", keep))
+        parts = (part for layer in found.layers for part in (layer.experts, layer.router) if part is not None)
+        for module in {model, found.stack, *parts}:
+            self._undo.append(override(module, "_replicate_for_data_parallel", _rebinding))
 
     def remove(self) -> None:
         while self._undo:
@@ -76,7 +78,8 @@ class Watch:
 
     def _around_step(self, original: Method) -> Method:
         def forward(stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if stack is not self.found.stack:  # A copy of the model.
+            # A copy of the model is not watched, and an exported graph has to run without moescope.
+            if stack is not self.found.stack or torch.compiler.is_exporting() or torch.jit.is_tracing():
                 return original(stack, *args, **kwargs)
             compiling = torch.compiler.is_compiling()
             step = batch = None
@@ -111,8 +114,12 @@ class Watch:
         if given is None or given.ndim < 2:  # The model will refuse it.
             return None
         batch, length = given.shape[:2]
-        phase = DECODE if length == 1 else PREFILL
-        valid = self._padding.real(arguments.get("attention_mask"), batch, length)
+        longest, valid = length, self._padding.real(arguments.get("attention_mask"), batch, length)
+        if batch == 1 and (ends := arguments.get("cu_seq_lens_q")) is not None:  # Requests packed into one row.
+            longest, valid = arguments.get("max_length_q", length), torch.arange(length, device=ends.device) < ends[-1]
+        if type(arguments.get("cache")).__name__ == "HookedDummyCache":  # Continuous batching is sizing its cache.
+            return None
+        phase = DECODE if isinstance(longest, int | torch.SymInt) and longest == 1 else PREFILL
         return batch * length, phase, valid, inputs.flatten() if inputs is not None and inputs.ndim == 2 else None
 
     def _begin(self, tokens: int, *, timed: bool = True) -> Step | None:
@@ -144,6 +151,19 @@ class Watch:
 
 def _counting_device(devices: set[torch.device]) -> torch.device:
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def _rebinding(original: Method) -> Method:
+    """nn.DataParallel copies a module's attributes as they are, which would make each replica run the original."""
+
+    def replicate(module: nn.Module) -> nn.Module:
+        replica: nn.Module = original(module)
+        for name, value in vars(module).items():
+            if isinstance(value, MethodType) and value.__self__ is module:
+                vars(replica)[name] = MethodType(value.__func__, replica)
+        return replica
+
+    return replicate
 
 
 def _keep_ids(current: _Pass, row: int) -> Callable[[Method], Method]:
