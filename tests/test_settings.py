@@ -36,6 +36,7 @@ def test_a_file_from_windows_reads_like_a_clean_one(config):
         (b"auto: [everything]", "auto"),
         (b"profile: fixed\nprofile: adaptive", "profile is set twice"),
         (b"conditions:\n\toverflow: 0.1", "line 2"),
+        (b"window_seconds: 2027-13-45", "not valid YAML"),
         (b"- fixed", "name: value"),
         ("profile: fixed".encode("utf-16"), "UTF-8"),
     ],

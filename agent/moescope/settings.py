@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -64,6 +65,11 @@ class Settings(BaseSettings):
     @classmethod
     def _split(cls, value: object) -> object:
         return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("dir", "token_file", "state_dir", "baseline")
+    @classmethod
+    def _at_home(cls, value: Path | None) -> Path | None:
+        return value and Path(os.path.expanduser(value))
 
     @field_validator("listen")
     @classmethod
@@ -131,12 +137,13 @@ class _StrictLoader(yaml.SafeLoader):
 
 def _read_config(path: Path) -> dict[str, Any]:
     with blaming(path):
+        text = read_text(path)
         try:
-            stored = yaml.load(read_text(path), _StrictLoader) or {}
+            stored = yaml.load(text, _StrictLoader) or {}
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else "?"
             raise MoescopeError(f"not valid YAML at line {line}: {error.problem}") from None
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, ValueError) as error:  # The latter for what looks like a date, and is none.
             raise MoescopeError(f"not valid YAML: {error}") from None
         if not isinstance(stored, dict):
             raise MoescopeError("settings are written as `name: value`, one a line")

@@ -128,3 +128,36 @@ def test_a_what_if_topology_gives_device_load(folder):
     engine = seen(start(folder, what_if_devices=2))
     np.testing.assert_array_equal(engine.window.device_routes, engine.window.counts.reshape(2, 2, 4).sum(axis=2))
     assert np.isnan(engine.measures.cross_device).all()
+
+
+def test_an_agent_that_starts_on_many_ended_engines_keeps_the_newest(folder):
+    for number in range(MAX_ENGINES + 3):
+        rank(folder, name=f"model-{number}").close()
+    monitor = start(folder)
+    assert seen(monitor).labels[0] == f"model-{MAX_ENGINES + 2}"
+    assert (len(monitor.engines), monitor.problems) == (MAX_ENGINES, [])
+
+
+def test_files_that_go_away_and_come_back_count_once(folder):
+    monitor, _writer = start(folder), rank(folder)
+    rank(folder).close()
+    assert tokens(monitor) == [128, 128]
+    folder.ranks.rename(folder.root / "away")
+    folder.ranks.mkdir()
+    assert seen(monitor, later=10_000).ranks == []
+    (folder.root / "away").replace(folder.ranks)
+    assert tokens(monitor) == [128, 128]
+
+
+def test_ranks_from_before_a_reboot_do_not_hide_a_live_one(folder, monkeypatch):
+    with monkeypatch.context() as before_the_reboot:
+        before_the_reboot.setattr(time, "monotonic", lambda: 1e9)
+        rank(folder).close()
+    _writer = rank(folder)
+    engine = seen(start(folder))
+    assert (engine.stale, engine.up, engine.totals().tokens[0]) == (False, True, 128)
+
+
+def test_a_name_that_is_not_unicode_becomes_a_valid_label(folder):
+    _writer = rank(folder, name="/models/caf\udce9")
+    assert seen(start(folder)).labels[0] == "/models/caf?"

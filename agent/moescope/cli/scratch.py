@@ -10,13 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from moescope.exchange.folder import Folder
+from moescope.exchange.presence import is_watched
 
 
 @contextmanager
 def scratch_folder(dir: Path | None) -> Iterator[Path]:
-    """The folder that the user named, untouched. Otherwise an empty one, which is removed afterwards.
+    """The folder that the user named, else the default one, where `status` and `rebalance` look, if no agent has it.
 
-    That is the user's default folder if it is free, so that `status` and `rebalance` find it with no flag.
+    A folder that is made here is removed afterwards.
     """
     root = Folder.at(dir).root
     if dir or os.environ.get("MOESCOPE_DIR"):
@@ -25,6 +26,9 @@ def scratch_folder(dir: Path | None) -> Iterator[Path]:
     try:
         root.mkdir(0o700)
     except FileExistsError:
+        if not is_watched(Folder(root)):  # It may hold an earlier agent's baselines, so it stays.
+            yield root
+            return
         root = Path(tempfile.mkdtemp(prefix="moescope-", dir=root.parent))
     try:
         yield root

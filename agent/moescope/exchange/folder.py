@@ -24,7 +24,7 @@ class Folder:
     @classmethod
     def at(cls, path: str | os.PathLike[str] | None = None) -> Folder:
         """The folder at `path`, else at MOESCOPE_DIR, else this user's private one."""
-        return cls(Path(path or os.environ.get("MOESCOPE_DIR") or _private_root()).absolute())
+        return cls(Path(os.path.expanduser(path or os.environ.get("MOESCOPE_DIR") or _private_root())).absolute())
 
     @cached_property
     def ranks(self) -> Path:

@@ -47,8 +47,9 @@ class Engine:
 
     @property
     def ranks(self) -> list[RankState]:
-        """The ranks that have not ended, by number."""
+        """The ranks that have not ended or vanished, by number."""
         own = (state for state in self._ledger.running.values() if key_of(state.identity) == self.key)
+        own = (state for state in own if state.instance not in self._ledger.missing or self.is_fresh(state))
         return sorted(own, key=lambda state: (state.identity.rank, state.started))
 
     @property

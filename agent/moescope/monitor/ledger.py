@@ -12,6 +12,8 @@ from moescope.exchange.rank import Identity, RankState
 
 Key = tuple[str, str, int]
 
+_REMEMBERED = 256  # retired instances whose files are gone, in case someone puts them back
+
 
 def key_of(identity: Identity) -> Key:
     """Ranks with one key are one engine."""
@@ -26,7 +28,8 @@ class Ledger:
 
     def __init__(self, path: Path) -> None:
         self.running: dict[str, RankState] = {}
-        self.retired: set[str] = set()  # instances whose totals are in the sums, while their files remain
+        self.retired: dict[str, None] = {}  # instances whose totals are in the sums, oldest first
+        self.missing: set[str] = set()  # running ones without files, which may be dead or may come back
         self._sums: dict[tuple[Key, tuple[int, ...]], RankState] = {}
         self._path = path
         self._saved: list[tuple[str, float]] | None = None
@@ -44,14 +47,22 @@ class Ledger:
             self.running[state.instance] = state
 
     def retire(self, instance: str) -> None:
-        self.retired.add(instance)
+        self.retired[instance] = None
         self._saved = None
         if state := self.running.pop(instance, None):
             part = (key_of(state.identity), state.identity.model.layers)
             earlier = self._sums.get(part)
             self._sums[part] = replace(state, totals=earlier.totals + state.totals) if earlier else state
 
+    def compare(self, present: set[str]) -> None:
+        """Takes note of which instances have files in the folder."""
+        self.missing = self.running.keys() - present
+        for instance in [instance for instance in self.retired if instance not in present][:-_REMEMBERED]:
+            del self.retired[instance]
+
     def forget(self, key: Key) -> None:
+        for instance in [state.instance for state in self.running.values() if key_of(state.identity) == key]:
+            self.retire(instance)
         self._sums = {part: state for part, state in self._sums.items() if part[0] != key}
 
     def save(self) -> None:
@@ -61,7 +72,7 @@ class Ledger:
             return
         frames = [state.frame() for state in self.states()]
         arrays = {f"{at}.{name}": values for at, frame in enumerate(frames) for name, values in frame[1].items()}
-        header = {"states": [frame[0] for frame in frames], "sums": len(self._sums), "retired": sorted(self.retired)}
+        header = {"states": [frame[0] for frame in frames], "sums": len(self._sums), "retired": list(self.retired)}
         with suppress(OSError):
             write_frame(self._path, header, arrays)
             self._saved = version
@@ -72,7 +83,7 @@ class Ledger:
             RankState.of(state, {name.partition(".")[2]: a for name, a in arrays.items() if name.startswith(f"{at}.")})
             for at, state in enumerate(header["states"])
         ]
-        sums, running, retired = states[: header["sums"]], states[header["sums"] :], set(header["retired"])
+        sums, running, retired = states[: header["sums"]], states[header["sums"] :], dict.fromkeys(header["retired"])
         self._sums = {(key_of(state.identity), state.identity.model.layers): state for state in sums}
         self.running = {state.instance: state for state in running}
         self.retired = retired

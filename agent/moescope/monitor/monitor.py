@@ -16,7 +16,6 @@ from moescope.routing.model import joined
 from moescope.settings import Settings
 
 MAX_ENGINES = 16
-_VANISHED_SECONDS = 3600  # A rank whose files stay away this long is taken for ended.
 
 
 class Monitor:
@@ -54,10 +53,10 @@ class Monitor:
     def tick(self, now: float) -> None:
         try:
             poll = self._reader.poll(self.ledger.retired)
-            self.ledger.retired &= poll.present
         except OSError as error:
             poll = Poll([], set(), set(), [f"cannot read {self.folder.ranks}: {error.strerror}"])
         self.problems = poll.problems
+        self.ledger.compare(poll.present)
         for state in self.ledger.states():  # After a restart of the agent.
             if key_of(state.identity) not in self._engines:
                 self._admit(state, poll, now)
@@ -65,7 +64,7 @@ class Monitor:
         for update in poll.updates:
             state, key = update.state, key_of(update.state.identity)
             if state.instance not in self.ledger.running:
-                if key not in self._engines and not self._make_room():
+                if key not in self._engines and not self._make_room(poll):
                     self.problems.append(f"more than {MAX_ENGINES} engines are running; {key[0]!r} is left out")
                     continue
                 self.ledger.update(state)
@@ -75,12 +74,7 @@ class Monitor:
             batches[key] += [(state, batch) for batch in update.batches]
         for key, engine in self._engines.items():
             engine.advance(now, batches[key])
-        vanished = {
-            instance
-            for instance, state in self.ledger.running.items()
-            if instance not in poll.present and now - state.beat > _VANISHED_SECONDS
-        }
-        for instance in vanished | poll.ended:
+        for instance in poll.ended:
             self.ledger.retire(instance)
         self._tell_apart()
 
@@ -114,8 +108,10 @@ class Monitor:
         running = earlier.instance in poll.present and earlier.instance not in poll.ended
         return running or earlier.beat >= later.started
 
-    def _make_room(self) -> bool:
-        if len(self._engines) >= MAX_ENGINES and not (oldest := self.engines[-1]).ranks:
+    def _make_room(self, poll: Poll) -> bool:
+        ended = [engine for engine in self._engines.values() if {rank.instance for rank in engine.ranks} <= poll.ended]
+        if len(self._engines) >= MAX_ENGINES and ended:
+            oldest = min(ended, key=lambda engine: engine.latest.started)
             self._engines.pop(oldest.key).health.close()
             self.ledger.forget(oldest.key)
         return len(self._engines) < MAX_ENGINES
