@@ -96,7 +96,7 @@ def excess_load(counts: Array, wanted: Array | None = None) -> Array:
 def bias_candidates(bias: Array, excess: Array, bound: float, step: float = np.inf) -> Array:
     """Ever larger steps from `bias` against the `excess` load, the first of them none. [L, E], [L, E] -> [K, L, E]"""
     steps = (np.append(0, _GAINS)[:, None, None] * excess).clip(-step, step)
-    return np.asarray((bias - steps).clip(-bound, bound), np.float32)
+    return np.asarray((bias - steps).round(5).clip(-bound, bound), np.float32)  # as a bias file keeps it
 
 
 def evenest_bias(candidates: Array, elbi: Array) -> Array:

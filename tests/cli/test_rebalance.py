@@ -58,7 +58,7 @@ def test_a_session_against_a_live_agent(folder, run, tmp_path):
             biased = outputs(model)
             assert run(*at, "--reset")[0] == 0
             assert json.loads(run(*at, "--load-bias", saved, "--json")[1])["state"] == "done"
-            torch.testing.assert_close(outputs(model), biased)
+            assert torch.equal(outputs(model), biased)
 
         status, text = run(*at, "--capacity-factor", 2)
         assert (status, "never drops" in text) == (2, True)
@@ -104,6 +104,7 @@ def test_the_engine_returns_to_neutral_when_the_agent_is_killed(folder, monkeypa
         ("--load-bias missing.json", "missing.json"),
         ("--dry-run", "need a setting"),
         ("--json", "give --tau"),
+        ("--model m evaluate --prompts p", "something to evaluate"),
         ("evaluate --model m --prompts p --tau 0", "from 0.1 to 10"),
         ("evaluate --model m --prompts p", "something to evaluate"),
     ],

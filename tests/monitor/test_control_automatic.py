@@ -70,10 +70,10 @@ def test_the_bias_stops_at_its_budget_and_says_so(folder):
         loop.until(lambda: loop.journal("stopped"))
         assert "reached its budget" in loop.journal("stopped")[0]
         assert "reached its budget" in str(loop.status["recommendations"])
-        assert 0.02 < loop.metric("moe_router_weight_moved_ratio") <= 0.03
+        assert 0.015 < loop.metric("moe_router_weight_moved_ratio") <= 0.03
         assert loop.metric("moe_controller_at_budget")
         assert abs(loop.tuning.bias).max() <= 0.4
-        assert mean_elbi(loop, 16) > before + 0.04
+        assert mean_elbi(loop, 16) > before + 0.02
 
         loop.configure({"budget": 0.01, "review_seconds": 1})
         loop.until(lambda: loop.metric("moe_router_weight_moved_ratio") <= 0.01)

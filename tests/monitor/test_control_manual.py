@@ -59,14 +59,21 @@ def test_tau_says_so_when_the_complaint_is_load(folder):
 
 
 def test_a_dry_run_predicts_and_changes_nothing(loop):
-    dry = loop.do(bias=0.5, tau=1.5, dry_run=True).figures
+    # Only the first layer's input is the same with and without the change.
+    change = {"bias_document": bias_document(loop.engine.model, np.eye(3, 16) * 3), "tau": 1.5, "layers": [0]}
+    dry = loop.do(**change, dry_run=True).figures
     assert torch.equal(outputs(loop.model), loop.plain)
     assert loop.status["journal"] == []
     assert 0 < dry["predicted"]["moved"] < 0.5
-    real = loop.do(bias=0.5, tau=1.5).figures
-    assert real["after"]["elbi"] > real["before"]["elbi"] + 0.15
-    assert real["after"]["elbi"] == pytest.approx(dry["predicted"]["elbi"], abs=0.08)
-    assert real["after"]["entropy"] == pytest.approx(dry["predicted"]["entropy"], abs=0.05)
+    real = loop.do(**change).figures
+    for signal, tolerance in (("elbi", 0.07), ("entropy", 0.04)):
+        assert abs(dry["predicted"][signal] - dry["now"][signal]) > tolerance
+        assert real["after"][signal] == pytest.approx(dry["predicted"][signal], abs=tolerance)
+
+
+def test_a_fitted_bias_evens_the_load_within_its_bound(loop):
+    figures = loop.do(bias=0.5).figures
+    assert figures["after"]["elbi"] > figures["before"]["elbi"] + 0.15
     assert abs(loop.tuning.bias).max() == 0.5
 
 

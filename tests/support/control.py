@@ -123,6 +123,7 @@ def closed_loop(folder, model=None, attach=(), **flags):
     try:
         yield loop
     finally:
+        loop.control.close()
         loop.handle.detach()
 
 

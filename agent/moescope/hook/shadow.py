@@ -79,7 +79,7 @@ class Shadow:
                 own = (torch.from_numpy(array[:, row]).to(logits.device) for array in self._settings)
                 self._results[:, :, row] = self._route(row, logits, *own)
             self._tokens.append(len(logits))
-        listed = np.where(np.isfinite(self._results), self._results.round(5).astype(object), None).tolist()
+        listed = np.where(np.isfinite(self._results), self._results.round(5), np.array(None)).tolist()
         return dict(zip(("elbi", "entropy", "moved"), listed, strict=True), tokens=self._tokens, layers=layers)
 
     def _logits(self, row: int) -> Tensor:
