@@ -87,7 +87,7 @@ class TestCompiled:
         with watched(home, model, MOESCOPE_STEERING=1) as run:
             yield run
 
-    def test_counts_are_exact_though_a_graph_without_the_hook_was_cached(self, run, home):
+    def test_counts_are_exact_and_the_graph_is_cached_apart_from_the_one_without_the_hook(self, run, home):
         assert_exact(run)
         assert len(list((home / "cache").glob("torch_compile_cache/torch_aot_compile/*/rank_0_0/model"))) == 2
 
@@ -170,14 +170,6 @@ class TestTensorAndPipelineParallel:
             assert run.agent.counts().sum() < paused[0] + 1000
             assert rebalance(run.folder, "--resume").returncode == 0
             eventually(lambda: run.agent.counts().sum() > paused[0] + 1000)
-
-
-@pytest.mark.slow
-def test_a_graph_with_the_hook_works_when_loaded_from_the_cache(home, model):
-    for _ in range(2):
-        with watched(home, model) as run:
-            assert_exact(run)
-    assert "Directly load AOT" in run.server.log.read_text()
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class Staging:
         self._logits = torch.zeros(len(model.layers), self._rows, model.experts, dtype=torch.float32, device=device)
         self._without_logits: set[int] = set()
         self._wants_ids = self._wants_logits = replayed
+        # Without graphs, indexing would cost more than the copy, in every layer of every step.
+        self._kept_place = lru_cache(4 * len(model.layers))(self._place)
 
     def write(
         self, row: int, ids: torch.Tensor, logits: torch.Tensor | None, start: int = 0, *, sampled: bool = True
@@ -42,7 +45,8 @@ class Staging:
             return
         try:
             tokens, top_k = ids.shape
-            self.ids[row, start : start + tokens].copy_(ids if top_k == self._top_k else ids[:, : self._top_k])
+            place = self._place(row, start, tokens) if self._replayed else self._kept_place(row, start, tokens)
+            place.copy_(ids if top_k == self._top_k else ids[:, : self._top_k])
             if logits is None:
                 self._without_logits.add(row)
             elif self._wants_logits and sampled:
@@ -74,6 +78,9 @@ class Staging:
             weight = step.sample.weight * stride / step.sample.rows.step
             step = replace(step, sample=Sample(slice(start, min(tokens, start + padded), stride), weight))
         self._recorder.end(step, phase, self.ids[:, :tokens], logits, **known)
+
+    def _place(self, row: int, start: int, tokens: int) -> torch.Tensor:
+        return self.ids[row, start : start + tokens]
 
     def _sample(self, row: int, logits: torch.Tensor) -> None:
         tokens = logits.shape[0]
