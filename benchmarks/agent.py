@@ -18,7 +18,7 @@ from moescope.routing.placement import Placement
 from tests.support.agent import eventually, identity, parse, random_steps, running_agent
 from tests.support.nvml import FakeNvml
 
-RANKS, STEPS, BEAT, TOKENS = 8, 25, 0.5, 64
+RANKS, STEPS, BEAT, TOKENS = 8, 50, 1.0, 64
 WARM_SECONDS = 200  # until the window and the page's history are full
 SECONDS = 40
 
@@ -63,7 +63,7 @@ def run(agent, ranks, seconds):
     started, spent = time.monotonic(), sum(own.cpu_times()[:2])
     for beat in range(int(seconds / BEAT)):
         ranks.beat()
-        if beat % 10 == 0:
+        if beat % 5 == 0:
             agent.get("/metrics"), agent.get("/metrics/experts")
         time.sleep(max(0, started + (beat + 1) * BEAT - time.monotonic()))
     return 100 * (sum(own.cpu_times()[:2]) - spent) / (time.monotonic() - started)

@@ -94,7 +94,7 @@ class Soak:
 
         def steady():
             before = self.agent.value("moe_tokens_total", layer="0") or 0
-            time.sleep(1.5)
+            time.sleep(2.5)
             return self.agent.value("moe_tokens_total", layer="0") == before and before
 
         def accounted():

@@ -40,7 +40,7 @@ def check_folder(folder: Folder) -> Iterator[Finding]:
         yield Finding("fault", "folder", f"only {free >> 10} KiB are free", remedy)
     if (kind := _file_system(root)) not in ("tmpfs", "ramfs", None):
         remedy = "Use one under /dev/shm, or an emptyDir with medium: Memory."
-        yield Finding("note", "folder", f"it is on {kind}, and every rank writes to it twice a second", remedy)
+        yield Finding("note", "folder", f"it is on {kind}, and every rank writes to it every second", remedy)
 
 
 def open_up(folder: Folder) -> str:

@@ -22,7 +22,7 @@ from moescope.exchange.frames import BadFrame, read_frame, write_frame
 from moescope.routing.steps import Array
 from moescope.routing.tuning import ROUTER_ACTIONS, Tuning
 
-_READ_SECONDS = 0.1
+_READ_SECONDS = 0.2
 
 
 @dataclass(frozen=True)

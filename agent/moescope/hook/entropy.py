@@ -21,7 +21,7 @@ _CELLS = 4096  # logits examined per layer and sample
 _MIN_ROWS = 16
 _EVERY_TOKENS = 512
 _EVERY_STEPS = 8
-_EVERY_SECONDS = 0.25  # A slow engine can afford more samples, and would wait long for the next one.
+_EVERY_SECONDS = 0.5  # A slow engine can afford more samples, and would wait long for the next one.
 
 
 def token_entropy(logits: torch.Tensor, scoring: str) -> torch.Tensor:

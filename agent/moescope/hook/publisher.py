@@ -16,7 +16,7 @@ from moescope.hook.ring import Ring, Slots
 from moescope.routing.steps import Array, Steps
 from moescope.routing.variety import Variety
 
-INTERVAL = 0.5
+INTERVAL = 1.0  # Each publishing holds the GIL for about a millisecond.
 
 log = logging.getLogger("moescope")
 

@@ -55,7 +55,8 @@ class History:
         self._counts = counts if self._counts is None else self._counts + counts
 
     def is_due(self, now: float) -> bool:
-        return now >= self._due
+        # Ranks publish once a second on their own clocks, so a second without steps is no gap yet.
+        return now >= self._due + POINT_SECONDS * (self._counts is None)
 
     def mark(self, now: float, measures: Measures) -> None:
         trends = np.array([getattr(measures, name) for name in TRENDS], np.float32)
