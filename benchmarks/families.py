@@ -26,16 +26,15 @@ SIZES = TINY | dict(  # noqa: C408
 def text_configs():
     """{family: config class}, with the text part of a multimodal family."""
     root = Path(transformers.__file__).parent / "models"
+    configs = {}
     for name, config in transformers.CONFIG_MAPPING.items():
-        folder = config.__module__.split(".")[-2]
-        source = root / folder / f"modeling_{folder}.py"
-        if (
-            name == folder
-            and name in (sys.argv[1:] or [name])
-            and source.exists()
-            and "self.experts = " in source.read_text()
-        ):
-            yield name, config().get_text_config().__class__ if config.sub_configs else config
+        family = config.__module__.split(".")[-2]
+        if name == family or family not in configs:
+            configs[family] = config
+    for family, config in configs.items():
+        source = root / family / f"modeling_{family}.py"
+        if family in (sys.argv[1:] or [family]) and source.exists() and "self.experts = " in source.read_text():
+            yield family, config().get_text_config().__class__ if config.sub_configs else config
 
 
 def attempts(config):

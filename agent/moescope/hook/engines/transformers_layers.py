@@ -66,7 +66,10 @@ def find_layers(model: nn.Module) -> Found:
         probe = None
         if router is not None:
             key = (type(router), tuple(weight.shape for weight in router.parameters()))
-            probe = probes[key] = probes[key] if key in probes else _probe(router, (3,)) or _probe(router, (1, 3))
+            if key not in probes:
+                routed = getattr(experts, "num_experts", None)
+                probes[key] = _probe(router, routed, (3,)) or _probe(router, routed, (1, 3))
+            probe = probes[key]
         layers = stacks.setdefault(_stack_path(model, path), [])
         numbers = re.findall(r"(?:^|\.)(\d+)(?=\.|$)", path)
         layers.append(Layer(int(numbers[0]) if numbers else len(layers), experts, router, probe, _is_seam(experts)))
@@ -143,7 +146,7 @@ class _Calls(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _probe(router: nn.Module, tokens: tuple[int, ...]) -> Probe | None:
+def _probe(router: nn.Module, routed: int | None, tokens: tuple[int, ...]) -> Probe | None:
     """Runs a stand-in of the router on the CPU, since families differ in their outputs' order and in their scoring."""
     try:
         with torch.no_grad(), torch.device("cpu"):
@@ -156,7 +159,8 @@ def _probe(router: nn.Module, tokens: tuple[int, ...]) -> Probe | None:
             with _Calls() as calls:
                 outputs = type(router).forward(twin, states, **biases, **token_ids)
         tensors = [(at, output) for at, output in enumerate(outputs) if isinstance(output, torch.Tensor)]
-        position, logits = next((at, t) for at, t in tensors if t.is_floating_point() and t.shape[-1] == experts)
+        widths = (experts, routed)  # A router may score shared experts too, and keep their logits to itself.
+        position, logits = next((at, t) for at, t in tensors if t.is_floating_point() and t.shape[-1] in widths)
         scoring = next((_SCORINGS[name] for name in calls.names if name in _SCORINGS), "softmax")
         grouped = calls.names.count("topk") > 1
         biased = bool(biases) or any("bias" in name and name != "bias" for name in router.state_dict())

@@ -147,7 +147,7 @@ class RouterSteering(Steering):
             if layer.probe is not None:  # Entropy is of the logits that weigh, not of those that choose.
                 own = outputs[layer.probe.position]
                 shown = tempered.softmax(-1) if layer.probe.probabilities else tempered
-                outputs[layer.probe.position] = shown.to(own.dtype).view_as(own)
+                outputs[layer.probe.position] = shown[:, : own.shape[-1]].to(own.dtype).reshape(own.shape)
             return tuple(outputs)
 
         return forward
