@@ -33,6 +33,7 @@ class Staging:
         self._wants_ids = self._wants_logits = replayed
         # Without graphs, indexing would cost more than the copy, in every layer of every step.
         self._kept_place = lru_cache(4 * len(model.layers))(self._place)
+        self._kept_logits = lru_cache(4 * len(model.layers))(lambda row, tokens: self._logits[row, :tokens])
 
     def write(
         self, row: int, ids: torch.Tensor, logits: torch.Tensor | None, start: int = 0, *, sampled: bool = True
@@ -83,7 +84,10 @@ class Staging:
         return self.ids[row, start : start + tokens]
 
     def _sample(self, row: int, logits: torch.Tensor) -> None:
-        tokens = logits.shape[0]
+        tokens, experts = logits.shape
+        if not self._replayed and tokens <= self._rows and experts == self._experts:
+            self._kept_logits(row, tokens).copy_(logits)
+            return
         stride = (tokens + self._rows - 1) // self._rows
         if torch.compiler.is_compiling():  # A slice with a symbolic stride would fix the batch size.
             picks = (torch.arange(self._rows, device=logits.device) * stride).clamp(max=tokens - 1)
