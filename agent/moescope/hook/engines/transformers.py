@@ -27,6 +27,7 @@ from moescope.hook.recorder import Recorder, Step
 from moescope.routing.steps import DECODE, PREFILL, Array
 
 _ALL = slice(None)
+_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 _REMEDY = "Their experts are not called with the chosen ids; load the model without fused or MXFP4 expert kernels."
 
 
@@ -79,7 +80,7 @@ class Watch:
     def _around_step(self, original: Method) -> Method:
         def forward(stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
             # A copy of the model is not watched, and an exported graph has to run without moescope.
-            if stack is not self.found.stack or torch.compiler.is_exporting() or torch.jit.is_tracing():
+            if stack is not self.found.stack or torch.compiler.is_exporting() or _is_tracing():
                 return original(stack, *args, **kwargs)
             compiling = torch.compiler.is_compiling()
             step = batch = None
