@@ -19,8 +19,8 @@ from tests.support.agent import eventually, identity, parse, random_steps, runni
 from tests.support.nvml import FakeNvml
 
 RANKS, STEPS, BEAT, TOKENS = 8, 50, 1.0, 64
-WARM_SECONDS = 200  # until the window and the page's history are full
-SECONDS = 40
+WARM_SECONDS = 130  # until the window and the page's history are full
+SECONDS = 60
 
 
 class Ranks:
@@ -40,9 +40,11 @@ class Ranks:
             self.batches.append(replace(steps, counts=steps.counts.astype(np.uint8), distinct=each[:, 0] / 2, **logits))
         self.beats, self.counts = 0, 0
 
-    def beat(self):
+    def beat(self, pause=0.0):
+        """Real ranks publish on their own clocks, so these take turns, `pause` seconds apart."""
         self.beats += 1
         for rank, writer in enumerate(self.writers):
+            time.sleep(pause)
             steps = self.batches[(self.beats + rank) % len(self.batches)]
             writer.add(steps)
             writer.publish()
@@ -62,7 +64,7 @@ def run(agent, ranks, seconds):
     own = psutil.Process(agent.process.pid)
     started, spent = time.monotonic(), sum(own.cpu_times()[:2])
     for beat in range(int(seconds / BEAT)):
-        ranks.beat()
+        ranks.beat(0.8 * BEAT / RANKS)
         if beat % 5 == 0:
             agent.get("/metrics"), agent.get("/metrics/experts")
         time.sleep(max(0, started + (beat + 1) * BEAT - time.monotonic()))

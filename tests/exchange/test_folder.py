@@ -38,7 +38,7 @@ def test_each_batch_is_read_once_and_as_it_was_written(folder):
         (batch,) = update.batches
         assert update.state.identity == WHO
         np.testing.assert_equal(batch.steps.arrays(), steps.arrays())
-    assert reader.poll().updates[0].batches == []
+    assert list(reader.poll().updates[0].batches) == []
 
 
 @WITH_FIXTURES

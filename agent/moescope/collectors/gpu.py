@@ -45,7 +45,7 @@ class GpuCollector:
 
     name = "gpu"
 
-    def __init__(self, wanted: Callable[[], frozenset[str]], interval: float = 2.0) -> None:
+    def __init__(self, wanted: Callable[[], frozenset[str]], interval: float = 5.0) -> None:
         self._poller = Poller(wanted, interval)
 
     def start(self) -> None:

@@ -82,7 +82,7 @@ class Poller:
 
     def __init__(self, wanted: Callable[[], frozenset[str]], interval: float) -> None:
         self._wanted, self._interval = wanted, interval
-        self._patience = max(5 * interval, MIN_PATIENCE)
+        self._patience = max(3 * interval, MIN_PATIENCE)
         self._threads: dict[int | str, _GpuThread] = {}
         self._stopped = threading.Event()
         self._problem: str | None = None

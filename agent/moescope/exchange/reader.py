@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container
+import time
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,11 +13,13 @@ from moescope.exchange.frames import BadFrame, read_frame
 from moescope.exchange.rank import Batch, RankState
 from moescope.exchange.writer import MAX_BATCHES
 
+_SETTLED_SECONDS = 0.05
+
 
 @dataclass(frozen=True)
 class Update:
     state: RankState
-    batches: list[Batch]  # not handed out before
+    batches: Iterator[Batch]  # those not handed out before, read one at a time so that one buffer serves them all
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Reader:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._next_batch: dict[str, int] = {}
+        self._states: dict[str, tuple[tuple[int, int], RankState]] = {}
 
     def poll(self, retired: Container[str] = ()) -> Poll:
         """Reads every rank but the `retired`. A file that cannot be read is a problem, and nothing of it is used."""
@@ -43,23 +47,37 @@ class Reader:
             if self._folder.has_ended(instance):  # Asked first, so that the state read next is the last one.
                 ended.add(instance)
             try:
-                state = RankState.of(*read_frame(self._folder.state(instance)))
-                if state.instance != instance:
-                    raise BadFrame(f"{instance}.state is a copy of another rank's file")
-                updates.append(Update(state, self._batches(state)))
+                state = self._state(instance)
+                updates.append(Update(state, self._batches(state, self._unread(state))))
             except FileNotFoundError:
                 pass
             except (OSError, BadFrame) as error:
                 problems.append(str(error))
         self._next_batch = {instance: batch for instance, batch in self._next_batch.items() if instance in present}
+        self._states = {each: known for each, known in self._states.items() if each in present and each not in ended}
         return Poll(sorted(updates, key=lambda update: update.state.started), present, ended, problems)
 
-    def _batches(self, state: RankState) -> list[Batch]:
+    def _state(self, instance: str) -> RankState:
+        path = self._folder.state(instance)
+        status = path.lstat()
+        version, known = (status.st_ino, status.st_ctime_ns), self._states.get(instance)
+        if known and known[0] == version:
+            return known[1]
+        state = RankState.of(*read_frame(path))
+        if state.instance != instance:
+            raise BadFrame(f"{instance}.state is a copy of another rank's file")
+        # File times are coarse and inodes are reused, so a very new file could be mistaken for its successor.
+        if time.monotonic() - state.beat > _SETTLED_SECONDS:
+            self._states[instance] = version, state
+        return state
+
+    def _unread(self, state: RankState) -> range:
         first, stop = state.batches
         first = max(first, stop - MAX_BATCHES, self._next_batch.get(state.instance, 0))
         self._next_batch[state.instance] = max(first, stop)
-        batches = []
-        for number in range(first, stop):
+        return range(first, stop)
+
+    def _batches(self, state: RankState, numbers: range) -> Iterator[Batch]:
+        for number in numbers:
             with suppress(OSError, BadFrame):  # Only detail is lost: the totals do not come from these.
-                batches.append(Batch.of(*read_frame(self._folder.steps(state.instance, number)), state.identity.model))
-        return batches
+                yield Batch.of(*read_frame(self._folder.steps(state.instance, number)), state.identity.model)

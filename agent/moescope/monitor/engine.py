@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import reduce
-from operator import add
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from moescope.exchange.orders import Answer
 from moescope.exchange.rank import Batch, RankState
+from moescope.exchange.reader import Update
 from moescope.monitor.health import Health
 from moescope.monitor.ledger import Key, Ledger, key_of
 from moescope.monitor.window import History, Window
@@ -22,6 +21,9 @@ from moescope.routing.tally import Tally
 from moescope.routing.tuning import ROUTER_ACTIONS
 from moescope.settings import Settings
 
+_JUDGE_SECONDS = 0.9
+_IDLE_SECONDS = 5.0
+_EXAMINED_CELLS = 1 << 18  # of a live batch, for overflow and unique experts: 16 steps of 61 x 256
 _REPLAY_BLOCK_TOKENS = 256
 _REPLAY_BLOCKS = 64  # of one batch, at most
 
@@ -44,6 +46,10 @@ class Engine:
         self._measured: tuple[Tally, Measures] | None = None
         self._numbers: set[int] = set()  # of the ranks seen in this folder since none was running
         self._empty = self._window.tally
+        self._unjudged: Tally | None = None
+        self._any_steered = False  # of those steps
+        self._judged_at = 0.0
+        self._sampled = "", now  # the rank whose steps predict the misses, and when it last had any
 
     @property
     def ranks(self) -> list[RankState]:
@@ -113,31 +119,24 @@ class Engine:
         own = (state for state in self._states() if self._fits(state))
         return sum((state.totals.widened(state.identity.model.layers, layers) for state in own), self._empty)
 
-    def advance(self, now: float, batches: list[tuple[RankState, Batch]]) -> None:
+    def advance(self, now: float, updates: list[Update]) -> None:
         """Takes in the batches that ranks have published since the last call."""
         self.now = now
         settings = self._settings()
         self._numbers |= {state.identity.rank for state in self.ranks}
-        live, judged = [], []
-        for state, batch in sorted(batches, key=lambda pair: pair[1].beat):
-            if not self._fits(state):
-                continue
-            if state.identity.kind == "replay":
-                # A replay outruns the clock, and its faults may be over within one batch.
-                size = max(_REPLAY_BLOCK_TOKENS, int(batch.steps.tokens.max(axis=1).sum()) // _REPLAY_BLOCKS)
-                judged += [self._tally(state, block, None) for block in batch.steps.blocks(size)]
-            elif now - batch.beat <= settings.window_seconds:
-                self._since = min(self._since, batch.beat)
-                live.append(self._tally(state, batch.steps, batch.device_routes))
-        if live:
-            judged.append(reduce(add, live))
-        # The ranks' own word counts too: a restarted agent reads their backlog before its controller has run.
-        steered = self.steered or any(_is_steered(state) for state, _ in batches)
-        for block in judged:
-            self.health.feed(block, steered)
+        new: Tally | None = None
+        for state, batch in ((own.state, batch) for own in updates if self._fits(own.state) for batch in own.batches):
+            # The ranks' own word counts too: a restarted agent reads their backlog before its controller has run.
+            self._any_steered = self._any_steered or self.steered or _is_steered(state)
+            self._predict_misses(state, batch)
+            for tally in self._tallies(state, batch):
+                new, self._unjudged = _plus(new, tally), _plus(self._unjudged, tally)
+                if state.identity.kind == "replay":
+                    self._judge()
+        # Ranks publish by turns, and judging them together costs less.
+        if len(self._numbers) < 2 or now - self._judged_at >= _JUDGE_SECONDS:
+            self._judge()
         self.health.tick(now)
-        self._predict_misses(batches)
-        new = reduce(add, judged) if judged else None
         self._window.advance(now, settings.window_seconds, new)
         if new is not None:
             self.history.add(new.counts)
@@ -148,17 +147,32 @@ class Engine:
         """The next ranks may be fewer or more than the last."""
         self._numbers.clear()
 
-    def _predict_misses(self, batches: list[tuple[RankState, Batch]]) -> None:
-        # A cache serves one rank's steps in their order, so one rank stands for all.
-        whole = [(state, batch) for state, batch in batches if state.identity.model.layers == self.model.layers]
-        first = min((state.identity.rank for state, _ in whole), default=None)
-        for state, batch in whole:
-            if state.identity.rank == first:
-                self.misses.feed(batch.steps)
+    def _predict_misses(self, state: RankState, batch: Batch) -> None:
+        # A cache serves one rank's steps in their order, so one rank stands for all, until it falls idle or ends.
+        instance, heard = self._sampled
+        taken = state.instance != instance and instance in self._ledger.running and batch.beat - heard < _IDLE_SECONDS
+        if state.identity.model.layers == self.model.layers and not taken:
+            self._sampled = state.instance, batch.beat
+            self.misses.feed(batch.steps)
 
-    def _tally(self, state: RankState, steps: Steps, device_routes: Array | None) -> Tally:
+    def _judge(self) -> None:
+        if self._unjudged is not None:
+            self.health.feed(self._unjudged, self._any_steered)
+            self._unjudged, self._any_steered, self._judged_at = None, False, self.now
+
+    def _tallies(self, state: RankState, batch: Batch) -> Iterator[Tally]:
+        steps = batch.steps
+        if state.identity.kind == "replay":
+            # A replay outruns the clock, and its faults may be over within one batch.
+            size = max(_REPLAY_BLOCK_TOKENS, int(steps.tokens.max(axis=1).sum()) // _REPLAY_BLOCKS)
+            yield from (self._tally(state, block, None, 1) for block in steps.blocks(size))
+        elif self.now - batch.beat <= self._settings().window_seconds:
+            self._since = min(self._since, batch.beat)
+            yield self._tally(state, steps, batch.device_routes, 1 + steps.counts.size // _EXAMINED_CELLS)
+
+    def _tally(self, state: RankState, steps: Steps, device_routes: Array | None, every: int) -> Tally:
         layers = state.identity.model.layers
-        tally = Tally.of(steps, self._settings().capacity_factor)
+        tally = Tally.of(steps, self._settings().capacity_factor, every)
         if device_routes is not None:
             tally = tally.on_devices(device_routes, state.identity.home)
         elif placement := self._what_if(len(layers)):
@@ -183,3 +197,7 @@ class Engine:
 def _is_steered(state: RankState) -> bool:
     answer = Answer.of(state.reports.get("steering"))
     return answer is not None and any(action in ROUTER_ACTIONS for action in answer.actions)
+
+
+def _plus(so_far: Tally | None, tally: Tally) -> Tally:
+    return tally if so_far is None else so_far + tally

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
-from moescope.exchange.rank import Batch, RankState
-from moescope.exchange.reader import Poll, Reader
+from moescope.exchange.rank import RankState
+from moescope.exchange.reader import Poll, Reader, Update
 from moescope.monitor.engine import Engine
 from moescope.monitor.ledger import Key, Ledger, key_of
 from moescope.routing.model import joined
@@ -60,7 +60,7 @@ class Monitor:
         for state in self.ledger.states():  # After a restart of the agent.
             if key_of(state.identity) not in self._engines:
                 self._admit(state, poll, now)
-        batches: dict[Key, list[tuple[RankState, Batch]]] = defaultdict(list)
+        updates: dict[Key, list[Update]] = defaultdict(list)
         for update in poll.updates:
             state, key = update.state, key_of(update.state.identity)
             if state.instance not in self.ledger.running:
@@ -69,11 +69,11 @@ class Monitor:
                     continue
                 self.ledger.update(state)
                 if self._admit(state, poll, now):
-                    batches[key].clear()
+                    updates[key].clear()
             self.ledger.update(state)
-            batches[key] += [(state, batch) for batch in update.batches]
+            updates[key].append(update)
         for key, engine in self._engines.items():
-            engine.advance(now, batches[key])
+            engine.advance(now, updates[key])
         for instance in poll.ended:
             self.ledger.retire(instance)
         self._tell_apart()

@@ -13,7 +13,7 @@ from moescope.routing.tally import Tally
 
 TRENDS = ("elbi", "router_entropy", "overflow", "unique_per_step")
 POINT_SECONDS = 1.0
-POINTS = 180
+POINTS = 120
 _BUCKETS = 20
 
 

@@ -65,8 +65,8 @@ class Tally:
         return cls(**arrays)
 
     @classmethod
-    def of(cls, steps: Steps, capacity_factor: float | None = CAPACITY_FACTOR) -> Tally:
-        """Sums the records. With no `capacity_factor`, the measures that look at each step are left out."""
+    def of(cls, steps: Steps, capacity_factor: float | None = CAPACITY_FACTOR, every: int = 1) -> Tally:
+        """Sums the records. The measures that look at single steps take one in `every`, or none without a factor."""
         _, layers, experts = steps.counts.shape
         known = steps.arrays()
         sums = vars(cls.zeros(layers, experts))
@@ -88,12 +88,12 @@ class Tally:
             np.add.at(sums["step_buckets"], (steps.phase[timed], np.searchsorted(STEP_BUCKETS, seconds)), 1)
             sums["step_seconds"] = seconds @ by_phase[timed]
         if capacity_factor is not None and single.any():
-            whole = steps if single.all() else steps[single]
-            routes = _sum_experts(whole.counts)
+            whole = steps.counts[::every] if single.all() else steps.counts[np.flatnonzero(single)[::every]]
+            routes = _sum_experts(whole)
             sums["steps"] += np.count_nonzero(routes, axis=0)
             sums["step_routes"] += routes.sum(axis=0)
-            sums["step_unique"] += _sum_steps((whole.counts != 0).view(np.uint8)).sum(axis=1)
-            sums["step_overflow"] += overflow_routes(whole.counts, routes, capacity_factor)
+            sums["step_unique"] += _sum_steps((whole != 0).view(np.uint8)).sum(axis=1)
+            sums["step_overflow"] += overflow_routes(whole, routes, capacity_factor)
         return cls(**sums)
 
     def __add__(self, other: Tally) -> Tally:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import asyncio
 import socket
 import threading
 from collections.abc import Iterator
@@ -18,7 +18,16 @@ from moescope.settings import LiveSettings
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
-log = logging.getLogger("moescope")
+
+class _Server(uvicorn.Server):
+    """uvicorn's own loop wakes ten times a second to refresh a Date header: a tenth of all that the agent costs."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stop = threading.Event()
+
+    async def main_loop(self) -> None:
+        await asyncio.to_thread(self.stop.wait)
 
 
 @contextmanager
@@ -31,16 +40,16 @@ def serving(settings: LiveSettings, fault: Fault | None = None) -> Iterator[Agen
         app = create_app(agent, fault)
         config = uvicorn.Config(
             app, log_config=None, log_level="warning", access_log=False, lifespan="off", ws="none",
-            timeout_graceful_shutdown=2, timeout_keep_alive=75,
+            timeout_graceful_shutdown=2, timeout_keep_alive=75, date_header=False,
         )  # fmt: skip
-        server = uvicorn.Server(config)
+        server = _Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
         agent.start()
         thread.start()
         try:
             yield agent
         finally:
-            server.should_exit = True
+            server.stop.set()
             thread.join(5)
             agent.stop()
 

@@ -49,7 +49,7 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
 
     @routes.get("/history")
     def history(model: str | None = None, engine: str | None = None, layer: int | None = None) -> Response:
-        """The last three minutes of the trends: the mean of layers, or one `layer` with its experts' shares."""
+        """The last two minutes of the trends: the mean of layers, or one `layer` with its experts' shares."""
         with monitor.lock:
             found = monitor.find(model, engine)
             points, now, layers = list(found.history.points), found.now, found.model.layers

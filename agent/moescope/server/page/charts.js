@@ -7,7 +7,7 @@ const PALETTE = Array.from({ length: 256 }, (_, step) => {
   return [...STOPS[low].map((part, i) => part + (STOPS[low + 1][i] - part) * (at - low)), 255];
 });
 const UNUSED = [0, 0, 0, 255], UNKNOWN = [128, 128, 128, 40];
-export const HISTORY_SECONDS = 180;
+export const HISTORY_SECONDS = 120;
 
 const theme = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
