@@ -1,7 +1,7 @@
 """Measures the hook's share of decode time by pairs of steps.
 
 One engine generates the same greedy text twice. The hook is in on every other step, and the second time on the other
-steps, so each pair of steps does the same work. The background threads' CPU time is charged to the hook in full.
+steps, so each pair of steps does the same work. The hook's background threads run during both, so they stand apart.
 """
 
 import statistics
@@ -10,8 +10,8 @@ import time
 
 STEPS = 8  # of decoding, in one generation
 HEADING = (
-    "| Batch | Tokens/s, off | Tokens/s, on | Background threads | Loss with those, 95% interval | Pairs |\n"
-    "|---|---|---|---|---|---|"
+    "| Batch | Tokens/s, off | Tokens/s, on | Loss, 95% interval | Background threads | Both | Pairs |\n"
+    "|---|---|---|---|---|---|---|"
 )
 
 
@@ -59,7 +59,6 @@ def compare(generate, batch, seconds):
     # Whole generations are the samples, since the machine's noise outlasts a step.
     added = [statistics.mean(a - b for a, b in pairs[at : at + STEPS]) for at in range(0, len(pairs), STEPS)]
     margin = 2 * statistics.stdev(added) / len(added) ** 0.5 / on if len(added) > 1 else float("nan")
-    loss = 1 - off / on + threads
-    return (
-        f"| {batch} | {batch / off:.2f} | {batch / on:.2f} | {threads:.2%} | {loss:.2%} ± {margin:.2%} | {len(pairs)} |"
-    )
+    loss = 1 - off / on
+    costs = f"{loss:.2%} ± {margin:.2%} | {threads:.2%} | {loss + threads:.2%}"
+    return f"| {batch} | {batch / off:.2f} | {batch / on:.2f} | {costs} | {len(pairs)} |"

@@ -53,7 +53,8 @@ def unwatched(home, questions):
 @pytest.fixture(scope="module")
 def run(home, questions, unwatched):
     folder, config = Folder(home / "exchange"), home / "agent.yaml"
-    config.write_text(json.dumps({"state_dir": str(home / "state")}))
+    # One test ends with a reset, after which the controller would rest through the next.
+    config.write_text(json.dumps({"state_dir": str(home / "state"), "controller": {"review_seconds": 10}}))
     with (
         running_agent(folder, "--config", config, "--auto", "tau,bias") as agent,
         serving(home, GRANITE, *EAGER, folder=folder, MOESCOPE_STEERING=1, **ONE_WORKER) as server,
