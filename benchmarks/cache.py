@@ -12,7 +12,7 @@ import transformers
 
 import moescope
 from moescope.exchange.folder import Folder
-from moescope.prompts import read_prompts
+from moescope.formats.prompts import read_prompts
 from moescope.routing.cache import MissCurve
 from moescope.routing.steps import Steps
 from tests.support.agent import eventually, running_agent

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from moescope.exchange.folder import Folder
-from moescope.monitor.judge import Judge
-from moescope.monitor.thresholds import ConditionSettings
+from moescope.health.judge import Judge
+from moescope.settings.conditions import ConditionSettings
 from tests.support.agent import running_agent
 from tests.support.fault_trials import FAULTS, trial
 from tests.support.traffic import Router, history, read_trace

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from moescope.exchange.folder import Folder
-from moescope.hook.steering import Steering
+from moescope.hook.steering.router import Steering
 from tests.support.graphs import Decoder, capture, facts, recorded_step, staged
 from tests.support.models import published
 

@@ -19,10 +19,10 @@ import torch
 
 import moescope
 from moescope.exchange.folder import Folder
-from moescope.hook.evaluation import Evaluator
-from moescope.hook.pretrained import encode, load_pretrained
-from moescope.prompts import read_prompts
-from moescope.routing.bias_file import bias_from, read_bias_file, write_bias_file
+from moescope.formats.bias import bias_from, read_bias_file, write_bias_file
+from moescope.formats.prompts import read_prompts
+from moescope.offline.evaluate import Evaluator
+from moescope.offline.pretrained import encode, load_pretrained
 from moescope.routing.tuning import Tuning
 from tests.support.agent import eventually, running_agent
 from tests.support.control import rebalance, scale_routers, serving

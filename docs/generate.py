@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from moescope import collectors
 from moescope.collectors.metric import Metric
-from moescope.settings import Settings
+from moescope.settings.agent import Settings
 
 MARK = "<!-- Everything below is written by `python -m docs.generate`. -->\n"
 

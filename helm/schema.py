@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from moescope.settings import Settings
+from moescope.settings.agent import Settings
 
 PATH = Path(__file__).with_name("moescope") / "values.schema.json"
 Schema = dict[str, Any]

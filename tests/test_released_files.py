@@ -9,8 +9,8 @@ import pytest
 
 from moescope.exchange.reader import Reader
 from moescope.exchange.writer import RankWriter
-from moescope.routing.bias_file import bias_from, read_bias_file
-from moescope.routing.files import open_routing
+from moescope.formats import open_routing
+from moescope.formats.bias import bias_from, read_bias_file
 from tests.support.agent import running_agent
 from tests.support.commands import reported
 

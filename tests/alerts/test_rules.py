@@ -12,8 +12,8 @@ import moescope.collectors
 from alerts import routing
 from alerts.__main__ import RULES, files
 from moescope.collectors.metric import Metric
-from moescope.monitor.thresholds import ConditionSettings
-from moescope.monitor.verdict import CONDITIONS
+from moescope.health.verdict import CONDITIONS
+from moescope.settings.conditions import ConditionSettings
 from tests.support.prometheus import program
 from tests.support.rigs import ROOT
 

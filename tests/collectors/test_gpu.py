@@ -15,9 +15,10 @@ GIB = 2**30
 # Answers each line of wanted UUIDs with what the collector has at that moment.
 PROBE = """
 import json, sys
-from moescope.collectors import gpu, nvml_poller
+from moescope.collectors import gpu
+from moescope.collectors.nvml import poller
 from moescope.errors import MoescopeError
-nvml_poller.MIN_PATIENCE = 1.0
+poller.MIN_PATIENCE = 1.0
 wanted = sys.argv[2:]
 collector = gpu.GpuCollector(lambda: frozenset(wanted), float(sys.argv[1]))
 collector.start()

@@ -7,7 +7,7 @@ import pytest
 from moescope.errors import MoescopeError
 from moescope.exchange.writer import RankWriter
 from moescope.monitor.monitor import MAX_ENGINES, Monitor
-from moescope.settings import Settings
+from moescope.settings.agent import Settings
 from tests.support.agent import identity, random_steps
 
 

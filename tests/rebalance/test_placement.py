@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from moescope.errors import MoescopeError
-from moescope.routing.files import open_routing
+from moescope.formats import open_routing
 from moescope.routing.placement import Placement
 from moescope_rebalance.placement import Plan, plan
 from tests.support.planners import changing_loads, sglang_planner, vllm_planner

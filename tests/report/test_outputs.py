@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from moescope.routing.files import Routes, write_trace
+from moescope.formats import Routes, write_trace
 from tests.support.commands import DEMO, moescope, refusal, reported
 from tests.support.traffic import Router, collapsed
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from moescope.routing.files import Routes, write_trace
+from moescope.formats import Routes, write_trace
 from tests.support.commands import moescope, refusal, reported
 from tests.support.traffic import Router, collapsed, heated, silenced, with_nan
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from moescope.formats import open_routing
 from moescope.routing.cache import DECAY, CacheStatus, MissCurve, Popularity, ranking
-from moescope.routing.files import open_routing
 from moescope.routing.steps import Steps
 
 

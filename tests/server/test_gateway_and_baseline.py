@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from moescope.routing.files import write_load
+from moescope.formats import write_load
 from tests.support.agent import eventually, running_agent
 from tests.support.commands import moescope, refusal, reported
 from tests.support.traffic import Router, collapsed, silenced, write_stream

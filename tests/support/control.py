@@ -10,10 +10,10 @@ import torch
 
 import moescope
 from moescope.collectors.control import ControlCollector
-from moescope.monitor.control import ControlLoop
-from moescope.monitor.control_manual import Request
+from moescope.control.loop import ControlLoop
+from moescope.control.manual import Request
 from moescope.monitor.monitor import Monitor
-from moescope.settings import load_settings
+from moescope.settings.agent import load_settings
 from tests.support.models import tiny_model
 
 PROBE = torch.arange(3, 35)[None]

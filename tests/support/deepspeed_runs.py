@@ -15,8 +15,8 @@ from torch import nn
 import moescope
 from moescope.exchange.folder import Folder
 from moescope.exchange.frames import read_frame
-from moescope.exchange.orders import Orders, orders_path, write_orders
 from moescope.exchange.rank import RankState
+from moescope.exchange.tuning import Orders, orders_path, write_orders
 from moescope.routing.tuning import Tuning
 
 WIDTH = 16

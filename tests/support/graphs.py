@@ -5,8 +5,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import linear, rms_norm, silu
 
 from moescope.exchange.rank import Identity
-from moescope.hook.recorder import Recorder
-from moescope.hook.staging import Staging
+from moescope.hook.recording.recorder import Recorder
+from moescope.hook.recording.staging import Staging
 from moescope.routing.model import Model
 from moescope.routing.steps import DECODE
 

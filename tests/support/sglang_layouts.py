@@ -29,11 +29,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moescope.exchange.frames import read_frame
-from moescope.exchange.orders import Directive
 from moescope.exchange.rank import RankState
-from moescope.hook.engines import sglang as plugin
-from moescope.hook.engines.sglang_layers import Layer
-from moescope.hook.engines.sglang_watch import Watch
+from moescope.exchange.tuning import Directive
+from moescope.hook.engines.sglang import plugin
+from moescope.hook.engines.sglang.hook import Watch
+from moescope.hook.engines.sglang.layers import Layer
 from moescope.routing.tuning import Tuning
 
 EXPERTS, TOP_K = 8, 2

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from moescope.monitor.judge import Judge
-from moescope.monitor.thresholds import ConditionSettings
+from moescope.health.judge import Judge
 from moescope.routing.model import Model
 from moescope.routing.tally import Tally
 from moescope.routing.variety import Variety
+from moescope.settings.conditions import ConditionSettings
 
 
 class Stream:

@@ -11,7 +11,7 @@ import httpx
 import numpy as np
 import torch
 
-from moescope.hook.engines.transformers_layers import find_layers
+from moescope.hook.engines.transformers.layers import find_layers
 from tests.support import control
 from tests.support.agent import eventually, free_port
 from tests.support.models import chosen_ids, count, tiny_model

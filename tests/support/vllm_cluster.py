@@ -1,7 +1,7 @@
 """Stands in for vLLM where its CPU build cannot go: data, expert and sequence parallelism, EPLB, monolithic kernels.
 
 The plugin is the real one, in one process for each rank. What each rank's routers see follows vLLM 0.36's
-`MoERunner._maybe_dispatch`, `sequence_parallel_chunk` and `dispatch_cg_and_sync_dp`. tests/engines/vllm_parts.py checks
+`MoERunner._maybe_dispatch`, `sequence_parallel_chunk` and `dispatch_cg_and_sync_dp`. vllm_parts.py checks
 the same assumptions against the real classes.
 """
 

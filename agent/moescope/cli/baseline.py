@@ -33,7 +33,7 @@ def export(
     engine: EngineLabel = None,
 ) -> None:
     """Save the baseline as a load file."""
-    from moescope.routing.files import read_load_document, write_load
+    from moescope.formats import read_load_document, write_load
 
     load = read_load_document(_call(context, "GET", "/load"))
     write_load(out, load.model, load.tally())
@@ -51,7 +51,7 @@ def pin(
     engine: EngineLabel = None,
 ) -> None:
     """Stop learning, and compare with this baseline until `reset`."""
-    from moescope.routing.files import load_document, open_routing
+    from moescope.formats import load_document, open_routing
 
     document = None
     if file:

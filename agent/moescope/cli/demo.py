@@ -28,7 +28,7 @@ def command(
     from moescope.demo import trace
     from moescope.demo.fault import Fault
     from moescope.server.serving import serving
-    from moescope.settings import LiveSettings, load_settings
+    from moescope.settings.agent import LiveSettings, load_settings
 
     start_logging()
     stop, fault = stop_signal(), Fault(injected=False)

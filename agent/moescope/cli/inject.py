@@ -33,9 +33,9 @@ def command(
 ) -> None:
     """Print a manifest with the agent and the hook added to its pods, as the chart's webhook would add them."""
     from moescope.errors import printable
+    from moescope.formats.recording import blaming
     from moescope.kube.manifests import MAX_CHARACTERS, rewrite
     from moescope.kube.sidecar import Options
-    from moescope.routing.files.recording import blaming
 
     options = None
     if not remove:

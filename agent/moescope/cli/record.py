@@ -37,7 +37,7 @@ def command(
     ] = False,
 ) -> None:
     """Save a trace of --model on --prompts, or else a running agent's load. Neither holds any prompt text."""
-    from moescope.routing.files import read_load_document, write_load
+    from moescope.formats import read_load_document, write_load
 
     if prompts is None and out.suffix != ".npz":
         asked = {"model": model, "engine": engine, "over": "window" if window else "total"}
@@ -59,14 +59,14 @@ def _trace(out: Path, name: str, source: Path, max_tokens: int, new_tokens: int,
     from rich.console import Console
     from rich.progress import track
 
-    from moescope.hook.pretrained import encode, load_pretrained
-    from moescope.prompts import read_prompts
-    from moescope.routing.files import write_trace
+    from moescope.formats import write_trace
+    from moescope.formats.prompts import read_prompts
+    from moescope.offline.pretrained import encode, load_pretrained
 
     prompts = read_prompts(source)
     model, tokenizer = load_pretrained(name, dtype, device)
 
-    from moescope.hook.tracing import Tracer  # Only now is torch known to be there.
+    from moescope.offline.record import Tracer  # Only now is torch known to be there.
 
     tracer = Tracer(model)
     inputs = [ids for prompt in prompts if (ids := encode(tokenizer, prompt, max_tokens))]

@@ -22,7 +22,7 @@ def command(
 ) -> None:
     """Publish traces to an exchange folder once, as fast as possible, and exit."""
     from moescope.exchange.replay import replay
-    from moescope.routing.files import open_routing
+    from moescope.formats import open_routing
 
     folder = Folder.at(dir)
     recordings = [open_routing(path, experts=experts, top_k=top_k) for path in traces]

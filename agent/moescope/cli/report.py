@@ -41,10 +41,10 @@ def command(
     top_k: Annotated[int | None, typer.Option(min=1, help="Experts for a token, if the file does not say.")] = None,
 ) -> None:
     """Say whether the routing in a file is healthy, what changed, and what to do."""
+    from moescope.formats.recording import replacing
     from moescope.report.document import report
     from moescope.report.scan import Options
-    from moescope.routing.files.recording import replacing
-    from moescope.settings import load_settings
+    from moescope.settings.agent import load_settings
 
     if (
         html

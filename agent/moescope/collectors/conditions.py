@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from moescope.collectors.metric import ENGINE, LAYER, Metric, Sample
+from moescope.health.verdict import CONDITIONS
 from moescope.monitor.engine import Engine
 from moescope.monitor.monitor import Monitor
-from moescope.monitor.thresholds import FIXED_ONLY
-from moescope.monitor.verdict import CONDITIONS
+from moescope.settings.conditions import FIXED_ONLY
 
 CONDITION = Metric(
     "moe_condition",

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from moescope.collectors.metric import ENGINE, Metric, Sample
-from moescope.monitor.control import ControlLoop
-from moescope.monitor.control_advice import calls
-from moescope.monitor.control_changes import combined
+from moescope.control.advice import calls
+from moescope.control.changes import combined
+from moescope.control.journal import OUTCOMES
+from moescope.control.loop import ControlLoop
 from moescope.monitor.engine import Engine
-from moescope.monitor.journal import OUTCOMES
 from moescope.routing.tuning import ACTIONS
 from moescope_rebalance.controller import REMEDIES
 

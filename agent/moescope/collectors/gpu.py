@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from moescope.collectors.metric import Metric, Sample
-from moescope.collectors.nvml import THROTTLE_REASONS, Reading
-from moescope.collectors.nvml_poller import GpuState, Poller
+from moescope.collectors.nvml.device import THROTTLE_REASONS, Reading
+from moescope.collectors.nvml.poller import GpuState, Poller
 from moescope.errors import MoescopeError
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from moescope.monitor.verdict import numbers
+from moescope.health.verdict import numbers
 from moescope.routing.model import Model
 
 

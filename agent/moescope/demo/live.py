@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import moescope
 from moescope.demo.fault import Fault, faulty_rows
 from moescope.exchange.folder import Folder
-from moescope.hook.pretrained import encode, load_pretrained
-from moescope.prompts import read_prompts
+from moescope.formats.prompts import read_prompts
+from moescope.offline.pretrained import encode, load_pretrained
 
 if TYPE_CHECKING:
-    from moescope.hook.engines.transformers_layers import Layer
+    from moescope.hook.engines.transformers.layers import Layer
 
 _PROMPT_TOKENS = 256
 _NEW_TOKENS = 4
@@ -26,7 +26,7 @@ def play(name: str, folder: Folder, fault: Fault, stop: threading.Event) -> None
     model, tokenizer = load_pretrained(name)
     import torch  # After loading, which says what to install.
 
-    from moescope.hook.engines.transformers_layers import find_layers
+    from moescope.hook.engines.transformers.layers import find_layers
 
     found = find_layers(model)
     prompts = read_prompts(Path(__file__).with_name("prompts.jsonl"))

@@ -11,7 +11,7 @@ from pathlib import Path
 from moescope.demo.fault import Fault, faulty_rows
 from moescope.exchange.folder import Folder
 from moescope.exchange.replay import replay_writer
-from moescope.routing.files import open_routing
+from moescope.formats import open_routing
 from moescope.routing.steps import Steps
 
 _STEP_TOKENS = 32

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from moescope import __version__
-from moescope.collectors.nvml import device_count
+from moescope.collectors.nvml.device import device_count
 from moescope.doctor.finding import Finding
 from moescope.errors import MoescopeError
 

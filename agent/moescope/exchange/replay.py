@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
 from moescope.exchange.writer import RankWriter
-from moescope.routing.files import Recording
 from moescope.routing.model import Model
+
+if TYPE_CHECKING:
+    from moescope.formats import Recording
 
 # A replay outruns the agent, so the folder has to hold all of it.
 _STEPS_BYTES = 48 << 20

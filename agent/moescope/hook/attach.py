@@ -13,12 +13,12 @@ from torch import nn
 
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
-from moescope.hook.cache import ExpertCache
-from moescope.hook.engines.deepspeed import GateWatch
-from moescope.hook.engines.deepspeed_gates import Gates, find_gates
-from moescope.hook.engines.transformers import Watch
-from moescope.hook.engines.transformers_layers import Found, find_layers
-from moescope.hook.engines.transformers_steering import RouterSteering
+from moescope.hook.cache.experts import ExpertCache
+from moescope.hook.engines.deepspeed.gates import Gates, find_gates
+from moescope.hook.engines.deepspeed.hook import GateWatch
+from moescope.hook.engines.transformers.hook import Watch
+from moescope.hook.engines.transformers.layers import Found, find_layers
+from moescope.hook.engines.transformers.steering import RouterSteering
 
 # By the id of the watched stack. The model's wrappers keep a handle alive, and nothing here keeps the model alive.
 _HANDLES: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()

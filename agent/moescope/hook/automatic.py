@@ -69,7 +69,7 @@ def _patch_generation(module: ModuleType) -> None:
 
 
 def _patch_gates(module: ModuleType) -> None:
-    from moescope.hook.engines.deepspeed_gates import attach_when_called
+    from moescope.hook.engines.deepspeed.gates import attach_when_called
 
     attach_when_called(module, _attach)
 

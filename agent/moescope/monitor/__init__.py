@@ -1,1 +1,1 @@
-"""What the agent knows: merged ranks, windows, baselines, conditions and the control loop."""
+"""Follows the exchange folder: each engine's ranks, totals and sliding window."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from moescope.exchange.orders import Answer
 from moescope.exchange.rank import Batch, RankState
 from moescope.exchange.reader import Update
-from moescope.monitor.health import Health
+from moescope.exchange.tuning import Answer
+from moescope.health.engine import Health
 from moescope.monitor.ledger import Key, Ledger, key_of
 from moescope.monitor.window import History, Window
 from moescope.routing.cache import MissCurve
@@ -19,7 +19,7 @@ from moescope.routing.placement import Placement
 from moescope.routing.steps import Array, Steps
 from moescope.routing.tally import Tally
 from moescope.routing.tuning import ROUTER_ACTIONS
-from moescope.settings import Settings
+from moescope.settings.agent import Settings
 
 _JUDGE_SECONDS = 0.9
 _IDLE_SECONDS = 5.0

@@ -13,7 +13,7 @@ from moescope.exchange.reader import Poll, Reader, Update
 from moescope.monitor.engine import Engine
 from moescope.monitor.ledger import Key, Ledger, key_of
 from moescope.routing.model import joined
-from moescope.settings import Settings
+from moescope.settings.agent import Settings
 
 MAX_ENGINES = 16
 

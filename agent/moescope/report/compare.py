@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from moescope.monitor.verdict import Verdict
+from moescope.formats import Recording
+from moescope.formats.trace import CHUNK_IDS, Trace
+from moescope.health.verdict import Verdict
 from moescope.routing import measures
-from moescope.routing.files import Recording
-from moescope.routing.files.trace import CHUNK_IDS, Trace
 from moescope.routing.measures import layer_mean, ratio
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from moescope.errors import MoescopeError, printable
-from moescope.monitor.baseline import Baseline
+from moescope.formats import Recording, open_routing
+from moescope.formats.recording import blaming
+from moescope.health.baseline import Baseline
 from moescope.report.compare import comparison, drift_of_the_model
-from moescope.report.history import JOINED_WINDOWS, Episode
+from moescope.report.episodes import JOINED_WINDOWS, Episode
 from moescope.report.scan import CAPACITY_FACTORS, Options, Scan, scan
 from moescope.routing import measures
-from moescope.routing.files import Recording, open_routing
-from moescope.routing.files.recording import blaming
 from moescope.routing.steps import Array
 from moescope_rebalance.placement import plan
 

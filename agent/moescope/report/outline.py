@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moescope.errors import printable
-from moescope.monitor.verdict import numbers
+from moescope.health.verdict import numbers
 from moescope.report.document import Document
 
 _RANKED = 10

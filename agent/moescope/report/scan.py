@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moescope.monitor.baseline import Baseline
-from moescope.monitor.judge import Judge
-from moescope.monitor.thresholds import ConditionSettings, Profile
-from moescope.monitor.verdict import CONDITIONS
-from moescope.report.history import Episode, History, placed
+from moescope.formats import STEP_TOKENS, Recording
+from moescope.health.baseline import Baseline
+from moescope.health.judge import Judge
+from moescope.health.verdict import CONDITIONS
+from moescope.report.episodes import Episode, History, placed
 from moescope.routing.cache import MissCurve
-from moescope.routing.files import STEP_TOKENS, Recording
 from moescope.routing.measures import ratio
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
 from moescope.routing.tally import CAPACITY_FACTOR, Tally, overflow_routes
+from moescope.settings.conditions import ConditionSettings, Profile
 
 CAPACITY_FACTORS = (1.0, 1.25, 1.5, 2.0, 3.0, 4.0)
 

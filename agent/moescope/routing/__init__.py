@@ -1,1 +1,1 @@
-"""Step records, the measures on them, and the files that hold them. NumPy only."""
+"""Step records, the measures on them, and what can be tuned. NumPy only."""

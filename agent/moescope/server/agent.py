@@ -17,11 +17,11 @@ from moescope.collectors.gpu import GpuCollector
 from moescope.collectors.process import ProcessCollector
 from moescope.collectors.routing import RoutingCollector
 from moescope.collectors.scrape import Scrape
+from moescope.control.loop import ControlLoop
 from moescope.errors import MoescopeError
 from moescope.exchange.presence import FolderTaken, Presence
-from moescope.monitor.control import ControlLoop
 from moescope.monitor.monitor import Monitor
-from moescope.settings import LiveSettings
+from moescope.settings.agent import LiveSettings
 
 TICK_SECONDS = 0.5
 _UPKEEP_SECONDS = 2.0

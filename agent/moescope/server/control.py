@@ -7,9 +7,9 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict
 
+from moescope.control.manual import Request
 from moescope.errors import MoescopeError
-from moescope.monitor.control_manual import Request
-from moescope.routing.bias_file import bias_document
+from moescope.formats.bias import bias_document
 from moescope.server.agent import Agent
 
 

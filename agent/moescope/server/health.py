@@ -9,8 +9,8 @@ from fastapi import APIRouter, Body
 from fastapi.responses import JSONResponse
 
 from moescope.errors import MoescopeError
-from moescope.monitor.baseline import Baseline
-from moescope.routing.files import load_document, read_load_document
+from moescope.formats import load_document, read_load_document
+from moescope.health.baseline import Baseline
 
 if TYPE_CHECKING:
     from moescope.server.agent import Agent

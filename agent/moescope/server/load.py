@@ -8,7 +8,7 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
 from moescope.errors import MoescopeError
-from moescope.routing.files import load_document
+from moescope.formats import load_document
 
 if TYPE_CHECKING:
     from moescope.server.agent import Agent

@@ -19,7 +19,7 @@ def _install(engine: str) -> None:
     if not os.environ.get("MOESCOPE_DIR"):
         return
     try:
-        importlib.import_module(f"moescope.hook.engines.{engine}").install()
+        importlib.import_module(f"moescope.hook.engines.{engine}.plugin").install()
     except Exception:  # vLLM does not guard this call.
         logging.getLogger("moescope").warning(
             "moescope: cannot watch this %s; it runs unwatched", engine, exc_info=True

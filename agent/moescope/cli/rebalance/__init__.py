@@ -1,0 +1,166 @@
+"""The `rebalance` command."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
+from moescope.cli.main import new_app, run_app
+from moescope.cli.rebalance.text import figures_table, parse_duration, parse_layers, status_lines
+from moescope.errors import MoescopeError, printable
+from moescope.routing.limits import LIMITS, check
+
+PENDING = 3  # the exit status when the engine has not taken the change up yet
+
+_API = "/api/v1/control"
+_COMMANDS = {
+    "plan": ("plan", "Plan which GPU holds which expert."),
+    "evaluate": ("evaluate", "Measure what a temperature or a bias costs in quality, offline."),
+}
+_WAITS = {
+    "sampling": "Pending: nothing has changed yet. The engine has had too little traffic to try this on; "
+    "the agent goes on waiting for up to 10 minutes.",
+    "pending": "Pending: not in force yet. The engine is idle or in a long step, and takes this up before its next.",
+}
+
+
+def _flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+def command(
+    context: typer.Context,
+    tau: Annotated[
+        str | None, typer.Option(metavar="X|auto", help="Router temperature. It cannot balance load.")
+    ] = None,
+    bias: Annotated[float | None, typer.Option(metavar="BOUND", help="Fit a selection bias, in logits.")] = None,
+    load_bias: Annotated[Path | None, typer.Option(help="Apply a saved bias.")] = None,
+    save_bias: Annotated[Path | None, typer.Option(help="Save the bias in force.")] = None,
+    cooldown: Annotated[bool | None, _flag("--cooldown/--no-cooldown", "Standardise and clamp the logits.")] = None,
+    cache_size: Annotated[int | None, typer.Option(help="Resident experts a layer, in the expert cache.")] = None,
+    capacity_factor: Annotated[float | None, typer.Option(help="For DeepSpeed, which drops tokens.")] = None,
+    pause: Annotated[bool | None, _flag("--pause/--resume", "Stop or restart the hook's recording.")] = None,
+    freeze: Annotated[bool | None, _flag("--freeze/--unfreeze", "Stop or restart all automation.")] = None,
+    reset: Annotated[bool, _flag("--reset", "Undo all manual and automatic changes.")] = False,
+    status: Annotated[bool, _flag("--status", "Show the settings, recommendations and journal.")] = False,
+    dry_run: Annotated[bool, _flag("--dry-run", "Predict the effect on live logits, and change nothing.")] = False,
+    ttl: Annotated[str | None, typer.Option(metavar="DURATION", help="Lapse after this long, such as 10m.")] = None,
+    layers: Annotated[str | None, typer.Option(metavar="LIST", help="Only these layers, such as 3,10-12.")] = None,
+    force: Annotated[bool, _flag("--force", "Take another checkpoint's bias, or a tau that upsets routing.")] = False,
+    wait: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the engine.")] = 15,
+    as_json: Annotated[bool, _flag("--json", "Print JSON.")] = False,
+    dir: Dir = None,
+    url: Url = None,
+    model: ModelLabel = None,
+    engine: EngineLabel = None,
+) -> None:
+    """Change a running engine's routing. Exit status: 0 done, 2 refused or failed, 3 still pending."""
+    if context.invoked_subcommand:
+        raise MoescopeError(f"put the options after `rebalance {context.invoked_subcommand}`")
+    numbers = {"tau": _temperature(tau), "bias": bias, "cache_size": cache_size, "capacity_factor": capacity_factor}
+    asked = numbers | {"cooldown": cooldown, "paused": pause, "reset": reset or None}
+    changing = load_bias is not None or any(value is not None for value in asked.values())
+    if not changing and (dry_run or force or ttl is not None or layers is not None):
+        raise MoescopeError("--dry-run, --ttl, --layers and --force need a setting to change, such as --tau")
+    if not (changing or status or save_bias or freeze is not None):
+        raise MoescopeError("give --tau, --bias, --cache-size, --capacity-factor, --reset or --status; see --help")
+    if dry_run and (save_bias or freeze is not None):
+        raise MoescopeError("--dry-run does not go with --save-bias or --freeze")
+    if not 0 <= wait <= 3600:
+        raise MoescopeError(f"--wait must be from 0 to 3600 seconds, not {wait}")
+    request = (
+        _request(asked | {"ttl": parse_duration(ttl), "layers": parse_layers(layers)}, load_bias) if changing else {}
+    )
+
+    client, labels = Client.find(dir, url), {"model": model, "engine": engine}
+
+    def say(line: str) -> None:
+        if not as_json:
+            print(printable(line), flush=True)
+
+    answer = {}
+    if freeze is not None:
+        answer = client.call("PUT", f"{_API}/freeze", {"frozen": freeze})
+        say("Frozen: the controller takes no action. Changes in force stay until --reset." if freeze else "Unfrozen.")
+    if changing:
+        job = client.call(
+            "POST", f"{_API}/actions", request | {"dry_run": dry_run, "force": force}, model=model, engine=engine
+        )
+        answer = _follow(client, job, wait, say)
+    pending = answer.get("state") in _WAITS
+    if save_bias and not pending:
+        from moescope.formats.bias import write_bias_file
+
+        write_bias_file(save_bias, client.get(f"{_API}/bias", **labels))
+        say(f"Saved the bias to {save_bias}.")
+    if status:
+        answer = client.get(_API, **labels)
+        for line in status_lines(answer):
+            say(line)
+    if as_json:
+        import json
+
+        print(json.dumps(answer, indent=2))
+    if pending:
+        raise typer.Exit(PENDING)
+
+
+def _temperature(text: str | None) -> float | str | None:
+    try:
+        return text if text in (None, "auto") else float(str(text))
+    except ValueError:
+        raise MoescopeError(f"--tau must be a number from 0.1 to 10, or auto, not {text!r}") from None
+
+
+def _request(asked: dict[str, Any], bias_file: Path | None) -> dict[str, Any]:
+    request = {name: value for name, value in asked.items() if value is not None}
+    for name in LIMITS:
+        if request.get(name, "auto") != "auto":
+            check(name, request[name])
+    if bias_file:
+        from moescope.formats.bias import read_bias_file
+
+        request["bias_document"] = read_bias_file(bias_file)
+    return request
+
+
+def _follow(client: Client, job: dict[str, Any], wait: float, say: Callable[[str], None]) -> dict[str, Any]:
+    """Prints the job's lines as they come. The agent bounds the measuring itself."""
+    deadline, said = time.monotonic() + wait, 0
+    while True:
+        for line in job["lines"][said:]:
+            say(line)
+        said = len(job["lines"])
+        if job["state"] == "failed":
+            raise MoescopeError(job["error"])
+        if job["state"] == "done" or time.monotonic() > deadline + (math.inf if job["state"] == "measuring" else 0):
+            break
+        time.sleep(0.1)
+        job = client.get(f"{_API}/actions/{job['id']}")
+    for line in [_WAITS[job["state"]]] if job["state"] in _WAITS else figures_table(job["figures"]):
+        say(line)
+    return job
+
+
+def main() -> None:
+    app, at = new_app(), 1
+    while at < len(sys.argv) and sys.argv[at] in ("--dir", "--url", "--model", "--engine"):
+        at += 2
+    if at < len(sys.argv) and sys.argv[at] in _COMMANDS:  # These options may also stand before a subcommand.
+        sys.argv.insert(1, sys.argv.pop(at))
+    if asked := _COMMANDS.get(sys.argv[1] if sys.argv[1:] else ""):
+        app.callback()(lambda: None)
+        app.command(sys.argv[1])(importlib.import_module(f"moescope.cli.rebalance.{asked[0]}").command)
+    else:
+        app.callback(invoke_without_command=True)(command)
+        for name, (_, summary) in _COMMANDS.items():
+            app.command(name, short_help=summary)(lambda: None)
+    run_app(app)

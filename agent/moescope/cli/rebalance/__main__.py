@@ -1,0 +1,3 @@
+from moescope.cli.rebalance import main
+
+main()

@@ -1,0 +1,1 @@
+"""Carries out the decisions of `moescope_rebalance`, and what people ask for."""

@@ -1,0 +1,1 @@
+"""Verdicts: whether an engine's routing is healthy."""

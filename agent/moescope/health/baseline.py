@@ -1,0 +1,57 @@
+"""What a checkpoint's routing looks like while it is healthy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from moescope.errors import MoescopeError
+from moescope.formats import Recording
+from moescope.routing.measures import ratio
+from moescope.routing.model import Model
+from moescope.routing.steps import Array
+from moescope.routing.tally import Tally
+
+_SCALARS = ("tokens", "entropy", "entropy_weight", "sampled", "distinct", "inputs")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    tally: Tally  # in the layers of the model that is judged; the counts may be fractions
+    pinned: bool = False  # a pinned baseline learns nothing
+    origin: Model | None = None  # whose routing it was, in the judged model's layers; None if it was learned here
+
+    @classmethod
+    def of(cls, recording: Recording, model: Model) -> Baseline:
+        """A file's routing, pinned for `model`. Layers match in order, since a trace need not number them."""
+        theirs, tally = recording.model, recording.tally()
+        if "top_k" in recording.assumed:
+            tally = replace(tally, tokens=tally.counts.sum(axis=1) / model.top_k)
+            theirs = replace(theirs, top_k=model.top_k)
+        if _shape(theirs) != _shape(model):
+            raise MoescopeError(f"the baseline has {_shape(theirs)}, but the model has {_shape(model)}; use its own")
+        return cls(tally, True, replace(theirs, layers=model.layers))
+
+    def foreign_to(self, model: Model) -> bool:
+        """Whether it is known to come from another checkpoint."""
+        theirs = self.origin.fingerprint if self.origin else ""
+        return bool(theirs and model.fingerprint and theirs != model.fingerprint)
+
+    @property
+    def entropy(self) -> Array:
+        """Mean router entropy in nats, or NaN where it is not known. [L]"""
+        return ratio(self.tally.entropy, self.tally.entropy_weight)
+
+    def learned(self, healthy: Tally, memory_tokens: int) -> Baseline:
+        """With `healthy` added. Past `memory_tokens`, older tokens fade to make room."""
+        if self.pinned:
+            return self
+        old = self.tally
+        kept = np.clip((memory_tokens - healthy.tokens) / np.maximum(old.tokens, 1), 0, 1)
+        sums = {name: getattr(old, name) * kept + getattr(healthy, name) for name in _SCALARS}
+        return Baseline(replace(old, counts=old.counts * kept[:, None] + healthy.counts, **sums))
+
+
+def _shape(model: Model) -> str:
+    return f"{len(model.layers)} layers of {model.experts} experts, top-{model.top_k}"

@@ -1,0 +1,187 @@
+"""One engine's verdicts in time: what a Judge needs from the clock, the disk and the settings."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moescope.errors import MoescopeError
+from moescope.health.baseline import Baseline
+from moescope.health.judge import Judge
+from moescope.health.store import BaselineStore, read_baseline
+from moescope.health.verdict import Verdict
+from moescope.routing.model import Model
+from moescope.routing.tally import Tally
+
+if TYPE_CHECKING:
+    from moescope.settings.agent import Settings
+
+SAVE_SECONDS = 60
+
+log = logging.getLogger(__name__)
+
+
+class Health:
+    """A problem with a file never stops the judging. It is logged once, and `describe` shows it until it is over."""
+
+    def __init__(self, model: Model, settings: Callable[[], Settings], state_dir: Path) -> None:
+        self.model = model
+        self.judge = Judge(model, settings().profile, settings().conditions)
+        self.verdicts: list[Verdict] = []
+        self.retesting = False  # a critical verdict has been starved of tokens, so the gateway should send some
+        self._settings = settings
+        self._store = BaselineStore(state_dir, model)
+        self._problems: dict[str, str] = {}
+        self._snapshot: Path | None = None
+        self._file: tuple[Path, int | None] | None = None  # the settings' baseline, and when it was written
+        self._saved, self._saved_at = self.baseline, -math.inf
+        self._tokens, self._tokens_since = 0.0, math.inf  # towards a fresh judgement
+        self._restore()
+        self._follow_settings()
+
+    @property
+    def baseline(self) -> Baseline:
+        return self.judge.baseline
+
+    def feed(self, block: Tally, steered: bool = False) -> None:
+        self._tokens += block.tokens.max()
+        window = self.judge.window
+        self.judge.feed(block, steered)
+        if self.judge.window is not window:
+            self._announce()
+
+    def tick(self, now: float) -> None:
+        self._follow_settings()
+        limits = self.judge.settings
+        if not self.critical or self._tokens >= limits.window_tokens + limits.confirm_tokens:
+            self._tokens, self._tokens_since = 0, now
+        self._tokens_since = min(self._tokens_since, now)
+        self.retesting = 0 < limits.retest_seconds <= now - self._tokens_since
+        # A young baseline is worth saving as often as it doubles.
+        doubled = self.baseline.tally.tokens.max() > 2 * self._saved.tally.tokens.max()
+        if doubled or now - self._saved_at >= SAVE_SECONDS:
+            self._saved_at = now
+            self._save()
+
+    @property
+    def critical(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.severity == "critical"]
+
+    def pin(self, baseline: Baseline | None = None) -> None:
+        """Pins that baseline, or the present one, for this checkpoint until `reset`."""
+        self._refuse_if_configured()
+        baseline = replace(baseline or self.baseline, pinned=True)
+        self.judge.require_enough(baseline)
+        self._store.save(baseline)
+        self._rebase(baseline)
+
+    def reset(self) -> None:
+        """Forgets the baseline, pinned or learned, and learns from what comes next."""
+        self._refuse_if_configured()
+        self._store.remove(self._store.pinned)
+        self._store.remove(self._store.learned)
+        self._problems.clear()
+        self._rebase(None)
+
+    def close(self) -> None:
+        self._save()
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "profile": self.judge.profile,
+            "judged": self.judge.judged,
+            "retesting": self.retesting,
+            "verdicts": [asdict(verdict) for verdict in self.verdicts],
+            "snapshot": self._snapshot and str(self._snapshot),
+            "baseline": self.describe_baseline(),
+        }
+
+    def describe_baseline(self) -> dict[str, Any]:
+        return {
+            "state": "pinned" if self.baseline.pinned else "ready" if self.judge.ready else "learning",
+            "tokens": round(self.baseline.tally.tokens.max()),
+            "file": str(self._file[0]) if self._file and "settings" not in self._problems else None,
+            "notes": [*self._problems.values(), *self._foreign()],
+        }
+
+    def _announce(self) -> None:
+        before = {verdict.condition for verdict in self.verdicts}
+        self.verdicts = self.judge.verdicts
+        for name in before - {verdict.condition for verdict in self.verdicts}:
+            log.info("%r: %s has resolved", self.model.name, name)
+        for verdict in self.verdicts:
+            if verdict.condition in before:
+                continue
+            level = logging.INFO if verdict.severity == "info" else logging.WARNING
+            log.log(level, "%r: %s %s. %s", self.model.name, verdict.severity, verdict.condition, verdict.summary)
+            if verdict.severity == "critical" and (keep := self.judge.settings.snapshots):
+                with self._noting("snapshot", "No snapshot was saved"):
+                    self._snapshot = self._store.snapshot(verdict.condition, self.judge.window, keep)
+
+    def _follow_settings(self) -> None:
+        settings, judge = self._settings(), self.judge
+        if (settings.profile, settings.conditions.window_tokens) != (judge.profile, judge.settings.window_tokens):
+            self.judge = Judge(self.model, settings.profile, settings.conditions, self.baseline)
+            self._announce()
+        self.judge.settings = settings.conditions
+
+        path, written = settings.baseline, None
+        with suppress(OSError):  # reading it will name the cause
+            written = path.stat().st_mtime_ns if path else None
+        file = (path, written) if path else None
+        if file == self._file:
+            return
+        self._save()
+        self._file = file
+        with self._noting("settings", "The configured baseline is not in use"):
+            if path:
+                baseline = read_baseline(path, self.model)
+                self.judge.require_enough(baseline)
+                self._rebase(baseline)
+                return
+        self._restore()
+
+    def _restore(self) -> None:
+        baseline = None
+        for path, pinned in ((self._store.learned, False), (self._store.pinned, True)):
+            with self._noting(path.parent.name, "A stored baseline was ignored"):
+                if os.path.exists(path):
+                    baseline = replace(read_baseline(path, self.model), pinned=pinned)
+        self._rebase(baseline)
+
+    def _rebase(self, baseline: Baseline | None) -> None:
+        self.judge.rebase(baseline)
+        self._saved = self.baseline
+        self._announce()
+        for note in self._foreign():
+            log.warning("%r: %s", self.model.name, note)
+
+    def _save(self) -> None:
+        if self.baseline is not self._saved and self.judge.ready:
+            self._saved = self.baseline
+            with self._noting(self._store.learned.parent.name, "The baseline will not survive a restart"):
+                self._store.save(self.baseline)
+
+    def _foreign(self) -> list[str]:
+        return ["The pinned baseline comes from another checkpoint."] if self.baseline.foreign_to(self.model) else []
+
+    def _refuse_if_configured(self) -> None:
+        if self.describe_baseline()["file"]:
+            raise MoescopeError("the agent's `baseline` setting pins a file; change or remove that setting instead")
+
+    @contextmanager
+    def _noting(self, subject: str, consequence: str) -> Iterator[None]:
+        try:
+            yield
+            self._problems.pop(subject, None)
+        except MoescopeError as error:
+            problem = f"{consequence}: {error}"
+            if subject not in self._problems:
+                log.warning("%r: %s", self.model.name, problem)
+            self._problems[subject] = problem

@@ -1,0 +1,1 @@
+"""The rules behind the conditions, one file for each family."""

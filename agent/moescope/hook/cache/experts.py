@@ -1,0 +1,248 @@
+"""The expert cache for transformers models: N experts of each layer are resident, and the rest are loaded on demand."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from moescope.errors import MoescopeError
+from moescope.hook.cache.memory import allocate, file_mappings, free_bytes, parked, release, trim_heap
+from moescope.hook.cache.weight import CachedWeight
+from moescope.hook.engines.transformers.hook import Watch
+from moescope.hook.engines.transformers.layers import Found, Layer
+from moescope.hook.override import Method, override
+from moescope.routing.cache import CacheStatus, Popularity, ranking
+from moescope.routing.steps import Array
+
+LOOKUPS, MISSES, BYTES, STALL = range(4)
+REPORT_SECONDS = 2.0
+_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")  # biases are small, and stay where they are
+_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm")
+
+Slot = dict[str, torch.Tensor]  # room for one expert's weights, by name
+Scratch = dict[tuple[str, torch.Size, torch.dtype, torch.device], torch.Tensor]
+
+
+class _LayerCache:
+    def __init__(self, layer: Layer, counters: Array) -> None:
+        self.module, self._counters = layer.experts, counters
+        self._weights = {name: weight for name, weight in layer.experts.named_parameters() if name in _WEIGHTS}
+        _check_cacheable(layer, self._weights)
+        self._homes = {name: weight.device for name, weight in self._weights.items()}
+        # The router's device, so that a model too large for its GPU can be attached with its experts on the host.
+        self.device = next((layer.router or layer.experts).parameters()).device
+        self.experts = len(self._weights["down_proj"])
+        self.slot_bytes = sum(weight.nbytes for weight in self._weights.values()) // self.experts
+        self._popularity = Popularity(self.experts)
+        self._stored: dict[str, torch.Tensor] = {}
+        self._scratch: Slot = {}
+        self._resident: dict[int, Slot] = {}
+        self._stand_ins: dict[str, CachedWeight] = {}
+
+    def park(self, mappings: list[range], scratch: Scratch) -> None:
+        """Moves the weights away. They stay the module's parameters, so it can still be counted, saved and copied."""
+        for name, weight in self._weights.items():
+            stored = self._stored[name] = weight.data = parked(weight.detach(), self.device, mappings)
+            if (kind := (name, stored.shape, stored.dtype, self.device)) not in scratch:
+                scratch[kind] = allocate(stored[0], self.device)
+            self._scratch[name] = scratch[kind]
+            self._stand_ins[name] = CachedWeight(stored, self.device, partial(self._fetch, name))
+
+    def restore(self) -> None:
+        self._resident.clear()
+        for name, weight in self._weights.items():
+            weight.data = weight.data.to(self._homes[name])
+
+    def resize(self, size: int) -> None:
+        wanted = ranking(self._popularity.scores)[:size].tolist()
+        for expert in self._resident.keys() - wanted:
+            del self._resident[expert]
+        for expert in wanted - self._resident.keys():
+            self._admit(expert, {name: allocate(stored[0], self.device) for name, stored in self._stored.items()})
+
+    def run(self, forward: Callable[[], Any], ids: torch.Tensor) -> Any:
+        """One step's `forward`, for the chosen `ids` [T, k]."""
+        counts = np.bincount(ids.flatten().cpu().numpy() + 1, minlength=self.experts + 1)[1 : self.experts + 1]
+        self._counters[LOOKUPS] += counts.sum()
+        self._counters[MISSES] += counts.sum() - counts[list(self._resident)].sum()
+        self._popularity.update(counts[None], np.array([ids.shape[:-1].numel()]), np.ones(1, np.int64))
+        wanted = set(ranking(self._popularity.scores)[: len(self._resident)].tolist())
+        # A newcomer that gets its slot now is loaded once, not twice. An expert in use keeps its own until afterwards.
+        leaving = sorted(self._resident.keys() - wanted, key=counts.__getitem__)
+        changes = list(zip(leaving, wanted - self._resident.keys(), strict=True))
+        while changes and not counts[changes[0][0]]:
+            self._replace(*changes.pop(0))
+        vars(self.module).update(self._stand_ins)
+        try:
+            output = forward()
+        finally:
+            for name in self._stand_ins:
+                del vars(self.module)[name]
+        for change in changes:
+            self._replace(*change)
+        return output
+
+    def _replace(self, old: int, new: int) -> None:
+        self._admit(new, self._resident.pop(old))
+
+    def _admit(self, expert: int, slot: Slot) -> None:
+        self._resident[expert] = {name: self._load(name, expert, room) for name, room in slot.items()}
+
+    def _fetch(self, name: str, expert: int) -> torch.Tensor:
+        slot = self._resident.get(expert)
+        return slot[name] if slot else self._load(name, expert, self._scratch[name])
+
+    def _load(self, name: str, expert: int, into: torch.Tensor) -> torch.Tensor:
+        if into.is_cuda:  # The copy waits for the work before it anyway, and that wait is no stall.
+            torch.cuda.current_stream(self.device).synchronize()
+        started = time.perf_counter()
+        into.copy_(self._stored[name][expert])
+        if into.is_cpu:
+            release(self._stored[name])  # All of it, since the kernel maps neighbouring pages too.
+        self._counters[BYTES] += into.nbytes
+        self._counters[STALL] += time.perf_counter() - started
+        return into
+
+
+class ExpertCache:
+    """Keeps `size` experts of each layer resident, for inference. Its methods are safe to call from any thread."""
+
+    def __init__(self, found: Found, size: int, maximum: int | None = None) -> None:
+        """`maximum` is the largest size that anyone may set later. By default the cache does not grow."""
+        if sys.platform != "linux":
+            raise MoescopeError("the expert cache runs only on Linux: leave cache_size unset")
+        self._counters = np.zeros((4, len(found.layers)))
+        self._layers = [_LayerCache(layer, self._counters[:, row]) for row, layer in enumerate(found.layers)]
+        experts = min(layer.experts for layer in self._layers)
+        self.size = self.initial = _whole("cache_size", size, 1, experts)
+        self.maximum = _whole("cache_max", size if maximum is None else maximum, size, experts)
+        self._lock = threading.RLock()  # The layers share one scratch slot.
+        self._report: Callable[[str, Any], None] = lambda topic, value: None
+        self._reported = 0.0
+        self._undo: list[Callable[[], None]] = []
+        mappings, scratch = file_mappings(), Scratch()
+        try:
+            for layer in self._layers:
+                self._undo += [layer.restore, override(layer.module, "forward", partial(self._around, layer))]
+                layer.park(mappings, scratch)
+                layer.resize(size)
+        except BaseException:
+            self.remove()
+            raise
+        trim_heap()
+        self.counters()  # The first filling is no step's.
+
+    @classmethod
+    def asked(cls, found: Found, size: int | None = None, maximum: int | None = None) -> ExpertCache | None:
+        """The cache that the arguments ask for, or else MOESCOPE_CACHE_SIZE and MOESCOPE_CACHE_MAX. None if neither."""
+        size = _variable("MOESCOPE_CACHE_SIZE") if size is None else size
+        maximum = _variable("MOESCOPE_CACHE_MAX") if maximum is None else maximum
+        if size is None and maximum is not None:
+            raise MoescopeError("the cache has a maximum but no size: set cache_size or MOESCOPE_CACHE_SIZE too")
+        return None if size is None else cls(found, size, maximum)
+
+    def publish_through(self, watch: Watch) -> None:
+        """Adds the cache's counters to the watch's steps, and its status to the heartbeat."""
+        watch.before_step.append(self._begin_step)
+        watch.cache_counters = self.counters
+        self._report = watch.recorder.report
+        self._report_status()
+
+    def counters(self) -> Array:
+        """Lookups, misses, bytes loaded and seconds stalled, since the last call or the start of the step. -> [4, L]"""
+        with self._lock:
+            counters = self._counters.copy()
+            self._counters[:] = 0
+            return counters
+
+    def status(self) -> CacheStatus:
+        needs: Counter[torch.device] = Counter()
+        for layer in self._layers:
+            needs[layer.device] += layer.slot_bytes
+        # Every layer grows alike, so the fullest device sets the limit for all.
+        free = min(free_bytes(device) * needs.total() // need for device, need in needs.items())
+        return CacheStatus(self.size, self.maximum, needs.total(), free)
+
+    def resize(self, size: int) -> None:
+        """Raises MoescopeError, and keeps the old size, if the new one is not allowed or does not fit."""
+        _whole("the cache size", size, 1, self.maximum, " (raise the limit with cache_max or MOESCOPE_CACHE_MAX)")
+        with self._lock:
+            if size == self.size:
+                return
+            status = self.status()
+            if size > (fits := self.size + status.free_bytes // status.slot_bytes):
+                raise MoescopeError(f"the free memory has room for a cache of {fits} experts a layer, not {size}")
+            try:
+                for layer in self._layers:
+                    layer.resize(size)
+            except (OSError, torch.OutOfMemoryError):
+                for layer in self._layers:
+                    layer.resize(self.size)
+                raise MoescopeError(f"memory ran out for a cache of {size}; it stays at {self.size}") from None
+            self.size = size
+            self._report_status()
+
+    def remove(self) -> None:
+        """Gives the model its weights back. On a CPU they stay mapped from their file."""
+        with self._lock:
+            while self._undo:
+                self._undo.pop()()
+
+    def _begin_step(self) -> None:
+        self.counters()  # Whatever a resize or a paused hook left there is not this step's.
+        if time.monotonic() - self._reported > REPORT_SECONDS:
+            self._report_status()
+
+    def _report_status(self) -> None:
+        self._reported = time.monotonic()
+        self._report("cache", vars(self.status()))
+
+    def _around(self, layer: _LayerCache, original: Method) -> Method:
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            with self._lock:
+                if module is not layer.module or not self._undo:  # A copy of the model, or the cache is gone.
+                    return original(module, *args, **kwargs)
+                ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
+                return layer.run(partial(original, module, *args, **kwargs), ids)
+
+        return lambda *args, **kwargs: run(*args, **kwargs)
+
+
+def _check_cacheable(layer: Layer, weights: dict[str, nn.Parameter]) -> None:
+    def refuse(cause: str, fix: str) -> MoescopeError:
+        return MoescopeError(f"cannot cache the experts of layer {layer.number}: {cause}; {fix}")
+
+    stacked = len(weights) == 2 and all(weight.ndim == 3 and weight.is_contiguous() for weight in weights.values())
+    if not layer.visible or not stacked or "down_proj" not in weights:
+        raise refuse("their weights are not stacked in the usual way", "leave cache_size unset")
+    if any(type(w) is not nn.Parameter or not w.is_floating_point() or w.itemsize < 2 for w in weights.values()):
+        raise refuse("they are quantised or sharded", "load the model without quantisation or a tp_plan")
+    if any(weight.device.type not in ("cpu", "cuda") for weight in weights.values()):
+        raise refuse("they are offloaded already, or on neither a CPU nor a CUDA GPU", "load them onto one")
+    implementation = getattr(getattr(layer.experts, "config", None), "_experts_implementation", None)
+    if implementation not in _IMPLEMENTATIONS:
+        raise refuse(f"{implementation} needs all of them at once", 'use experts_implementation="grouped_mm"')
+
+
+def _whole(name: str, value: object, low: int, high: int, hint: str = "") -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or not low <= value <= high:
+        raise MoescopeError(f"{name} must be a whole number from {low} to {high}, not {value!r}{hint}")
+    return value
+
+
+def _variable(name: str) -> int | None:
+    try:
+        return int(text) if (text := os.environ.get(name)) else None
+    except ValueError:
+        raise MoescopeError(f"{name} must be a whole number of experts per layer, not {text!r}") from None

@@ -1,0 +1,183 @@
+"""The adapter for DeepSpeed-MoE, the one engine that really drops routes. It imports nothing of DeepSpeed's."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from statistics import mode
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed, nn
+
+from moescope.exchange.folder import Folder
+from moescope.exchange.rank import Identity
+from moescope.exchange.tuning import Inbox
+from moescope.hook.engines.deepspeed.gates import Gates
+from moescope.hook.facts import engine_label, gpu_uuids
+from moescope.hook.override import Method, override
+from moescope.hook.recording.recorder import Recorder, Step
+from moescope.hook.steering.tuner import Pilot
+from moescope.routing.placement import Placement
+from moescope.routing.steps import DECODE, PREFILL
+from moescope.routing.tuning import ROUTER_ACTIONS
+
+OTHER_SHAPE = "They have another number of experts than most layers. To watch one, attach to its module instead."
+NO_STEERING = "DeepSpeed's gates are not steered; only their capacity factor can change"
+NO_ORDER = (
+    "ranks that exchange tokens hang if their capacities differ, and DeepSpeed gives them no common order of steps; "
+    "set eval_capacity_factor in the model"
+)
+NO_DROPS = "these gates have drop_tokens=False, so they have no capacity"
+
+
+class _Routed(NamedTuple):
+    """What one gate did in a step."""
+
+    tokens: int
+    chosen: Tensor  # [E] routes, before any drop
+    kept: Tensor  # [] routes dispatched
+    logits: Tensor | None  # [R, E]
+
+
+class _Pass(NamedTuple):
+    step: Step
+    layers: dict[int, _Routed]  # by row
+
+
+class GateWatch:
+    def __init__(self, found: Gates, folder: Folder) -> None:
+        self.found = found
+        gates, model = found.gates, found.model
+        rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+        group, device = gates[0].ep_group, gates[0].wg.weight.device
+        spread = found.devices > 1
+        home = distributed.get_rank(group) if spread and group is not None and found.copies == 1 else None
+        version = getattr(sys.modules.get("deepspeed"), "__version__", "")
+        identity = Identity(
+            model, "deepspeed", engine_label("deepspeed"), version, rank, ranks, home, gpu_uuids([device])
+        )
+        self.recorder = Recorder(identity, device, folder, drops=any(gate.drop_tokens for gate in gates))
+        if spread:
+            self.recorder.place(Placement.in_order(len(gates), model.experts, found.devices))
+        self._thread = threading.local()
+        self._tokens = 0
+        self._factors = [(gate.capacity_factor, gate.eval_capacity_factor) for gate in gates]
+        self._set_capacity(None)
+        refusals = dict.fromkeys((*ROUTER_ACTIONS, "dry_run"), NO_STEERING)
+        if spread or found.copies > 1:
+            refusals["capacity_factor"] = NO_ORDER
+        elif not any(gate.drop_tokens for gate in gates):
+            refusals["capacity_factor"] = NO_DROPS
+        self._pilot = Pilot(self.recorder, knobs={"capacity_factor": self._set_capacity}, refusals=refusals)
+        self._inbox = Inbox(folder, identity.engine, model.name)
+        rows = [row for row, gate in enumerate(gates) if found.fits(gate)]
+        self.recorder.unseen([number for row, number in enumerate(model.layers) if row not in rows], OTHER_SHAPE)
+        self._undo = [override(gates[row], "forward", self._around_gate(row)) for row in rows]
+        self._undo.append(override(found.stack, "forward", self._around_step))
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self._inbox.close()
+        if self._pilot.tuning.capacity_factor is not None:
+            self._set_capacity(None)
+        self.recorder.close()
+
+    def _set_capacity(self, factor: float | None) -> None:
+        gates = self.found.gates
+        for gate, own in zip(gates, self._factors, strict=True):
+            gate.capacity_factor, gate.eval_capacity_factor = own if factor is None else (factor, factor)
+        factors = (gate.capacity_factor if gate.training else gate.eval_capacity_factor for gate in gates)
+        self.recorder.report("capacity_factor", float(mode(factors)))
+
+    def _around_step(self, original: Method) -> Method:
+        def forward(stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if stack is not self.found.stack:  # A copy of the model.
+                return original(stack, *args, **kwargs)
+            given = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+            current = self._thread.current = self._begin(given)
+            try:
+                output = original(stack, *args, **kwargs)
+            finally:
+                self._thread.current = None
+            if current is not None:
+                self._end(current, given)
+            return output
+
+        return forward
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begin(self, given: Tensor | None) -> _Pass | None:
+        try:
+            if directive := self._inbox.poll():
+                self._pilot.apply(directive)
+            tokens = self._tokens if given is None else _token_shape(given).numel()
+            step = self.recorder.begin(tokens) if self.found.copy == 0 else None
+            return None if step is None else _Pass(step, {})
+        except Exception as error:
+            self.recorder.fail(error)
+            return None
+
+    def _around_gate(self, row: int) -> Any:
+        def wrap(original: Method) -> Method:
+            def forward(gate: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+                output = original(gate, input, *args, **kwargs)
+                # A layer that runs again for the backward pass is outside any step.
+                if (current := getattr(self._thread, "current", None)) is not None:
+                    self._keep(current, row, gate, input, output)
+                return output
+
+            return forward
+
+        return wrap
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _keep(self, current: _Pass, row: int, gate: Any, hidden: Tensor, output: Any) -> None:
+        try:
+            self._tokens = tokens = len(hidden)
+            # The sparse form has ids [k, T] with the dropped ones erased; the dense form has a mask [T, E, capacity].
+            chosen, kept = output[-1], (output[3] >= 0 if len(output) == 7 else output[2]).sum()
+            logits = None
+            if (earlier := current.layers.get(row)) is not None:
+                tokens, chosen, kept = tokens + earlier.tokens, chosen + earlier.chosen, kept + earlier.kept
+                logits = earlier.logits
+            elif (sample := current.step.sample) is not None:
+                # The gate keeps its logits to itself, so those of the few sampled rows are worked out again.
+                logits = nn.functional.linear(hidden[sample.rows].detach().float(), gate.wg.weight.detach().float())
+            current.layers[row] = _Routed(tokens, chosen, kept, logits)
+        except Exception as error:
+            self.recorder.fail(error)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _end(self, current: _Pass, given: Tensor | None) -> None:
+        try:
+            if (first := next(iter(current.layers.values()), None)) is None:
+                return
+            self.recorder.move(first.chosen.device)
+            unseen = _Routed(0, torch.zeros_like(first.chosen), torch.zeros_like(first.kept), None)
+            tokens, counts, kept, rows = zip(
+                *(current.layers.get(row, unseen) for row in range(len(self.found.gates))), strict=True
+            )
+            chosen = torch.stack(counts)
+            ids = _ids_with_counts(chosen, max(tokens), self.found.model.top_k)
+            dropped = (chosen.sum(1) - torch.stack(kept)).int()
+            shape = None if first.logits is None else first.logits.shape
+            logits = [own if own is not None and own.shape == shape else None for own in rows]
+            phase = DECODE if given is not None and _token_shape(given)[1:] == (1,) else PREFILL
+            inputs = None if given is None or given.is_floating_point() else given.flatten()
+            self.recorder.end(current.step, phase, ids, logits, inputs=inputs, dropped=dropped)
+        except Exception as error:
+            self.recorder.fail(error)
+
+
+def _token_shape(given: Tensor) -> torch.Size:
+    """Of a model's first input, which is token ids or their vectors."""
+    return given.shape[:-1] if given.is_floating_point() else given.shape
+
+
+def _ids_with_counts(counts: Tensor, tokens: int, top_k: int) -> Tensor:
+    """Ids [L, T, k] with these counts [L, E], and -1 for the rest. `repeat_interleave` would wait for the device."""
+    routes = torch.arange(tokens * top_k, device=counts.device).repeat(len(counts), 1)
+    ids = torch.searchsorted(counts.cumsum(1), routes, right=True)
+    return ids.masked_fill_(ids == counts.shape[1], -1).view(len(counts), tokens, top_k)

@@ -1,0 +1,172 @@
+"""The SGLang plugin: its hooks, through SGLang's own registry. Each calls the original once, and none raises."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from moescope.exchange.tuning import Directive
+from moescope.hook.engines.sglang.unwatched import Blind
+
+if TYPE_CHECKING:
+    from moescope.hook.engines.sglang.hook import Watch
+
+log = logging.getLogger("moescope")
+
+Original = Callable[..., Any]
+
+_STARTED = time.monotonic()  # The agent may send orders as soon as any rank has loaded, long before the first step.
+_watch: Watch | None = None  # A process holds one scheduler, and so one target model.
+_blind: Blind | None = None
+
+
+def install() -> None:
+    # SGLang imports each hook's target at once. The launcher must not do that before it has read its arguments, and
+    # it spawns the schedulers, which load plugins again.
+    if "sglang.srt.managers.scheduler" not in sys.modules:
+        return
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    for target, hook in HOOKS.items():
+        HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
+
+
+def _initialize(original: Original, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    global _watch, _blind
+    result = original(runner, *args, **kwargs)
+    if not getattr(runner, "is_draft_worker", False):
+        try:
+            _watch = _new_watch(runner)
+        except Exception as error:
+            log.debug("moescope: cannot tap this SGLang", exc_info=True)
+            _blind = Blind.of(runner, error)
+    return result
+
+
+def _new_watch(runner: Any) -> Watch:
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    from moescope.hook.engines.sglang.hook import Watch
+    from moescope.hook.engines.sglang.layers import find_layers
+
+    # SGLang only logs a hook that fails to apply, and half of them would give wrong counts.
+    if missing := [target for target in HOOKS if f"sglang.srt.{target}" not in HookRegistry._patched]:
+        raise LookupError(f"it has no {', '.join(missing)}")
+    with runner.model_context():  # A draft model may have other backends.
+        if not (layers := find_layers(runner.model)):
+            raise LookupError("the model has no FusedMoE layer")
+        return Watch(runner, layers)
+
+
+def _forward(original: Original, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """Warm-up passes and graph captures do not come through here."""
+    if _blind and runner is _blind.runner:
+        _blind.miss(forward_batch)
+    step = _watch and runner is _watch.runner and _watch.begin(forward_batch)
+    output = original(runner, forward_batch, *args, **kwargs)
+    if _watch and step:
+        _watch.end(*step)
+    return output
+
+
+def _fill_graph_inputs(original: Original, *args: Any, **kwargs: Any) -> Any:
+    if _watch:
+        _watch.replay(kwargs.get("padded_num_tokens", 0))
+    return original(*args, **kwargs)
+
+
+def _select_experts(original: Original, hidden_states: Any, router_logits: Any, topk_config: Any, **known: Any) -> Any:
+    row = getattr(topk_config, "moescope_row", None)
+    if row is None or _watch is None or _watch.helm is None:
+        return original(hidden_states, router_logits, topk_config, **known)
+    output = _watch.helm.route(row, original, hidden_states, router_logits, topk_config=topk_config, **known)
+    _watch.tap(row, output.topk_ids, output.router_logits)
+    return output
+
+
+def _precomputed(
+    original: Original, topk_weights: Any, topk_ids: Any, topk_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    output = original(topk_weights, topk_ids, topk_config, *args, **kwargs)
+    if _watch and _watch.helm and (row := getattr(topk_config, "moescope_row", None)) is not None:
+        _watch.helm.bypassed()
+        _watch.tap(row, output.topk_ids, None)
+    return output
+
+
+def _hashed(original: Original, router: Any, *args: Any, **kwargs: Any) -> Any:
+    output = original(router, *args, **kwargs)
+    # Waterfill has renumbered the ids by now.
+    if _watch and (row := getattr(router, "moescope_row", None)) is not None and not router.enable_waterfill:
+        _watch.tap(row, output.topk_ids, None)
+    return output
+
+
+def _move_experts(original: Original, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if _watch:
+        _watch.moved = True
+    return result
+
+
+def _start(original: Original, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if _watch and _watch.helm:
+        _guarded(_watch.helm.start, _STARTED)
+    return result
+
+
+def _broadcast(original: Original, receiver: Any, recv_reqs: Any, local_reqs: Any = None) -> Any:
+    if _watch and _watch.helm and (directive := _guarded(_watch.helm.outgoing)):
+        local_reqs = [*(local_reqs or ()), directive]
+    return original(receiver, recv_reqs, local_reqs)
+
+
+def _process(original: Original, scheduler: Any, recv_req: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(recv_req, Directive):
+        return original(scheduler, recv_req, *args, **kwargs)
+    if _watch and _watch.helm:
+        _guarded(_watch.helm.apply, recv_req)
+    return None
+
+
+def _generate(original: Original, scheduler: Any, recv_req: Any, *args: Any, **kwargs: Any) -> Any:
+    if _watch:
+        _guarded(_watch.admit, recv_req)
+    if not (_watch and _watch.helm and _watch.helm.namespace):
+        return original(scheduler, recv_req, *args, **kwargs)
+    theirs = recv_req.extra_key
+    recv_req.extra_key = f"{theirs or ''}|{_watch.helm.namespace}"
+    try:
+        return original(scheduler, recv_req, *args, **kwargs)
+    finally:
+        recv_req.extra_key = theirs  # The same object goes on to the next pipeline stage.
+
+
+def _guarded(call: Original, *args: Any) -> Any:
+    try:
+        return call(*args)
+    except Exception as error:
+        if _watch:
+            _watch.recorder.fail(error)
+        return None
+
+
+HOOKS: dict[str, Original] = {
+    "model_executor.model_runner.ModelRunner.initialize": _initialize,
+    "model_executor.model_runner.ModelRunner.forward": _forward,
+    "model_executor.cuda_graph_buffer_registry.CudaGraphBufferRegistry.fill_from": _fill_graph_inputs,
+    "layers.moe.topk.select_experts": _select_experts,
+    "layers.moe.topk.build_precomputed_topk_output": _precomputed,
+    "layers.moe.hash_topk.HashTopK.forward": _hashed,
+    "eplb.expert_location.ExpertLocationMetadata.update": _move_experts,
+    "eplb.expert_location.ExpertLocationMetadata.adopt_scaled_in_place": _move_experts,
+    "eplb.expert_location.set_global_expert_location_metadata": _move_experts,
+    "managers.scheduler.Scheduler.__init__": _start,
+    "managers.scheduler_components.request_receiver.SchedulerRequestReceiver._broadcast_reqs_across_ranks": _broadcast,
+    "managers.scheduler.Scheduler._process_input_request": _process,
+    "managers.scheduler.Scheduler.handle_generate_request": _generate,
+}

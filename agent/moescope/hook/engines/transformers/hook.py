@@ -1,0 +1,226 @@
+"""The adapter for transformers.
+
+A layer only hands over a reference to the ids that it chose. All layers are counted together when the step ends.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from moescope.exchange.folder import Folder
+from moescope.exchange.rank import Identity
+from moescope.hook.engines.transformers.layers import Found
+from moescope.hook.engines.transformers.padding import Padding, follow_generation
+from moescope.hook.facts import engine_label, gpu_uuids
+from moescope.hook.override import Method, override
+from moescope.hook.recording.recorder import Recorder, Step
+from moescope.routing.steps import DECODE, PREFILL, Array
+
+_ALL = slice(None)
+_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+_REMEDY = "Their experts are not called with the chosen ids; load the model without fused or MXFP4 expert kernels."
+
+
+class _Pass(threading.local):
+    """The forward pass that this thread is in."""
+
+    ids: list[torch.Tensor | None] | None = None
+    logits: list[torch.Tensor | None] | None = None
+    rows: slice = _ALL
+
+
+class Watch:
+    def __init__(self, model: nn.Module, found: Found, folder: Folder) -> None:
+        self.found = found
+        self.before_step: list[Callable[[], None]] = []  # run on the engine's thread, outside graphs
+        self.cache_counters: Callable[[], Array] | None = None  # the step's [4, L]; see hook.recording.ring.Note
+        devices = {weight.device for weight in found.stack.parameters()}
+        # Under tensor parallelism every rank routes every token, and the first one owns them.
+        mesh = getattr(model, "_device_mesh", None) if getattr(model, "_tp_size", None) else None
+        rank, ranks = (mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)) if mesh is not None else (0, 1)
+        version = getattr(sys.modules.get("transformers"), "__version__", "")
+        identity = Identity(
+            found.model, "transformers", engine_label("transformers"), version, rank, ranks, gpus=gpu_uuids(devices)
+        )
+        self.recorder = Recorder(identity, _counting_device(devices), folder, scoring=found.logits_scoring)
+        self.recorder.unseen([layer.number for layer in found.layers if not layer.visible], _REMEDY)
+        self._owner = rank == 0
+        self._pass = _Pass()
+        self._padding = Padding()
+        self._positional = list(inspect.signature(type(found.stack).forward).parameters)[1:]
+        self._key = next(_KEYS)
+        self._effect = torch.zeros((), device="cpu")
+        _WATCHES[self._key] = self
+        self._undo = [override(found.stack, "forward", self._around_step), *follow_generation(model, self._padding)]
+        for row, layer in enumerate(found.layers):
+            if layer.visible:
+                self._undo.append(override(layer.experts, "forward", _keep_ids(self._pass, row)))
+                if layer.router is not None and layer.probe is not None:
+                    keep = _keep_logits(self._pass, row, layer.probe.position)
+                    self._undo.append(override(layer.router, "forward", keep))
+        parts = (part for layer in found.layers for part in (layer.experts, layer.router) if part is not None)
+        for module in {model, found.stack, *parts}:
+            self._undo.append(override(module, "_replicate_for_data_parallel", _rebinding))
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self.recorder.close()
+
+    def _around_step(self, original: Method) -> Method:
+        def forward(stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            # A copy of the model is not watched, and an exported graph has to run without moescope.
+            if stack is not self.found.stack or torch.compiler.is_exporting() or _is_tracing():
+                return original(stack, *args, **kwargs)
+            compiling = torch.compiler.is_compiling()
+            step = batch = None
+            try:
+                batch = self._batch(dict(zip(self._positional, args, strict=False)) | kwargs)
+                if batch is not None and not compiling:
+                    step = self._begin(batch[0])
+            except Exception as error:
+                self.recorder.fail(error)
+            if batch is None or not (step or compiling):
+                return original(stack, *args, **kwargs)
+            current, layers = self._pass, len(self.found.layers)
+            ids = current.ids = [None] * layers
+            logits = current.logits = [None] * layers if step is None or step.sample else None
+            current.rows = step.sample.rows if step and step.sample and step.sample.rows.step > 1 else _ALL
+            try:
+                output = original(stack, *args, **kwargs)
+            finally:
+                current.ids = current.logits = None
+            if step is None:
+                _end_compiled(self._effect, self._key, ids, logits, *batch)
+            else:
+                self._end(step, ids, logits, *batch)
+            return output
+
+        return forward
+
+    def _batch(self, arguments: dict[str, Any]) -> tuple[int, int, torch.Tensor | None, torch.Tensor | None] | None:
+        """The call's tokens, phase, real rows and token ids."""
+        inputs = arguments.get("input_ids")
+        given = arguments.get("inputs_embeds") if inputs is None else inputs
+        if given is None or given.ndim < 2:  # The model will refuse it.
+            return None
+        batch, length = given.shape[:2]
+        longest, valid = length, self._padding.real(arguments.get("attention_mask"), batch, length)
+        if batch == 1 and (ends := arguments.get("cu_seq_lens_q")) is not None:  # Requests packed into one row.
+            longest, valid = arguments.get("max_length_q", length), torch.arange(length, device=ends.device) < ends[-1]
+        if type(arguments.get("cache")).__name__ == "HookedDummyCache":  # Continuous batching is sizing its cache.
+            return None
+        phase = DECODE if isinstance(longest, int | torch.SymInt) and longest == 1 else PREFILL
+        return batch * length, phase, valid, inputs.flatten() if inputs is not None and inputs.ndim == 2 else None
+
+    def _begin(self, tokens: int, *, timed: bool = True) -> Step | None:
+        for callback in self.before_step:
+            callback()
+        return self.recorder.begin(tokens, timed=timed) if self._owner else None
+
+    def _end(
+        self,
+        step: Step,
+        ids: Sequence[torch.Tensor | None],
+        logits: Sequence[torch.Tensor | None] | None,
+        tokens: int,
+        phase: int,
+        valid: torch.Tensor | None,
+        inputs: torch.Tensor | None,
+    ) -> None:
+        try:
+            if ids[0] is not None and ids[-1] is not None:
+                self.recorder.move(ids[0].device if ids[-1].is_cpu else ids[-1].device)
+                if ids[0].shape[:-1].numel() != tokens:  # The model added or merged tokens, so the mask does not fit.
+                    valid = inputs = None
+            cache = self.cache_counters() if self.cache_counters else None
+        except Exception as error:
+            self.recorder.fail(error)
+        else:
+            self.recorder.end(step, phase, ids, logits, valid=valid, inputs=inputs, cache=cache)
+
+
+def _counting_device(devices: set[torch.device]) -> torch.device:
+    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def _rebinding(original: Method) -> Method:
+    """nn.DataParallel copies a module's attributes as they are, which would make each replica run the original."""
+
+    def replicate(module: nn.Module) -> nn.Module:
+        replica: nn.Module = original(module)
+        for name, value in vars(module).items():
+            if isinstance(value, MethodType) and value.__self__ is module:
+                vars(replica)[name] = MethodType(value.__func__, replica)
+        return replica
+
+    return replicate
+
+
+def _keep_ids(current: _Pass, row: int) -> Callable[[Method], Method]:
+    def wrap(original: Method) -> Method:
+        def forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            ids = current.ids
+            if ids is not None:
+                ids[row] = args[1] if len(args) > 1 else kwargs.get("top_k_index")
+            return original(experts, *args, **kwargs)
+
+        return forward
+
+    return wrap
+
+
+def _keep_logits(current: _Pass, row: int, position: int) -> Callable[[Method], Method]:
+    def wrap(original: Method) -> Method:
+        def forward(router: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            outputs = original(router, *args, **kwargs)
+            kept = current.logits
+            if kept is not None:
+                logits = outputs[position]
+                if logits.ndim != 2:
+                    logits = logits.reshape(-1, logits.shape[-1])
+                # A copy of the few rows, since a view would keep a long prompt's logits alive in every layer.
+                kept[row] = logits if current.rows is _ALL else logits[current.rows].clone()
+            return outputs
+
+        return forward
+
+    return wrap
+
+
+_KEYS = itertools.count()
+_WATCHES: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
+
+
+# Under torch.compile the step ends in an opaque operator, which needs no graph break. The tag keeps it out of CUDA
+# graphs, and the tensor that it claims to change keeps it from being optimised away.
+@torch.library.custom_op("moescope::end_step", mutates_args=("effect",), tags=(torch.Tag.cudagraph_unsafe,))
+def _end_compiled(
+    effect: torch.Tensor,
+    key: int,
+    ids: list[torch.Tensor | None],
+    logits: list[torch.Tensor | None],
+    tokens: int,
+    phase: int,
+    valid: torch.Tensor | None,
+    inputs: torch.Tensor | None,
+) -> None:
+    if (watch := _WATCHES.get(key)) is None:
+        return
+    try:
+        if step := watch._begin(tokens, timed=False):
+            sample = step.sample
+            rows = [None if layer is None else layer[sample.rows] for layer in logits] if sample else None
+            watch._end(step, ids, rows, tokens, phase, valid, inputs)
+    except Exception as error:
+        watch.recorder.fail(error)

@@ -1,0 +1,165 @@
+"""Steering for transformers, with no list of families.
+
+Every router makes its logits with a matrix product. That product's result is replaced, and the router's own code then
+scores, groups and chooses as it always does.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from moescope.exchange.tuning import Inbox
+from moescope.hook.engines.transformers.hook import Watch
+from moescope.hook.engines.transformers.layers import Found, Layer, router_matrices
+from moescope.hook.override import Method, override
+from moescope.hook.steering.router import Steering
+from moescope.hook.steering.tuner import Knob, Pilot
+from moescope.routing.tuning import ROUTER_ACTIONS, Tuning
+
+_PRODUCTS = (nn.functional.linear, torch.mm, torch.matmul, Tensor.matmul)
+_NO_ORDER = "transformers has no scheduler that could switch its tensor-parallel ranks on the same step"
+
+
+class _Logits(TorchFunctionMode):
+    """Passes the result of the product with an [E, hidden] matrix through `change`."""
+
+    def __init__(self, matrix: torch.Size, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._matrix, self._change = matrix, change
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _PRODUCTS and result.shape[-1] == self._matrix[0] and args[0].shape[-1] == self._matrix[1]:
+            return self._change(result)
+        return result
+
+
+class RouterSteering(Steering):
+    """Make it before the Watch, so that the Watch sees the logits as this hands them on."""
+
+    def __init__(self, found: Found) -> None:
+        super().__init__(found.model, next(_devices(found.stack), torch.device("cpu")), self.select, graphs=False)
+        self._found = found
+        self._originals: dict[int, Method] = {}
+        self._undo = [
+            override(
+                layer.router, "forward", partial(self._around, row, layer, router_matrices(layer.router)[-1].shape)
+            )
+            for row, layer in enumerate(found.layers)
+            if layer.router is not None and router_matrices(layer.router)
+        ]
+
+    def follow_orders(self, watch: Watch, knobs: Mapping[str, Knob]) -> None:
+        """From now on, the agent's orders are applied before each step."""
+        identity = watch.recorder.identity
+        refusals = dict.fromkeys(ROUTER_ACTIONS, _NO_ORDER) if identity.ranks > 1 else None
+        inbox = Inbox(watch.recorder.folder, identity.engine, identity.model.name)
+        pilot = Pilot(watch.recorder, self, select=self.select, knobs=knobs, refusals=refusals)
+        lock = threading.Lock()
+
+        def before_step() -> None:
+            with lock:
+                if (directive := inbox.poll()) is not None:
+                    pilot.apply(directive)
+
+        watch.before_step.insert(0, before_step)
+        self._undo.append(inbox.close)
+
+    def remove(self) -> None:
+        super().prepare(Tuning())()  # A wrapper that another library has wrapped since stays in place.
+        while self._undo:
+            self._undo.pop()()
+
+    def prepare(self, tuning: Tuning) -> Callable[[], None]:
+        tau, _, cooldown = tuning.dense(self.model)
+        for row in ((tau != 1) | cooldown).nonzero()[0].tolist():
+            self.select(row, torch.zeros(1, self.model.experts))  # It raises, where steering would silently do nothing.
+        return super().prepare(tuning)
+
+    @torch.no_grad()
+    def select(self, row: int, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Calls the router on one made-up token, and gives it `logits` in place of that token's."""
+        layer, replaced = self._found.layers[row], []
+
+        def change(own: Tensor) -> Tensor:
+            replaced.append(True)
+            wide = nn.functional.pad(logits.to(own), (0, own.shape[-1] - logits.shape[-1]))
+            return wide.view(*own.shape[:-2], *wide.shape)
+
+        cause = "it does not make them with one plain matrix product"
+        if layer.router is not None and row in self._originals:
+            first, last = (router_matrices(layer.router)[at] for at in (0, -1))
+            device = next(_devices(layer.router), logits.device)
+            extras = self._extras(layer.router, len(logits), device)
+            for shape in ((1,), (1, 1)):  # Some routers want a batch dimension.
+                hidden = torch.ones(*shape, first.shape[1], device=device, dtype=first.dtype)
+                try:
+                    with _Logits(last.shape, change):
+                        outputs = self._originals[row](layer.router, hidden, **extras)
+                    weights, ids = (outputs[at].reshape(len(logits), -1) for at in choice(outputs))
+                except Exception as error:
+                    cause = f"{type(error).__name__}: {error}"
+                else:
+                    if replaced:
+                        return weights.to(logits.device), ids.to(logits.device)
+        raise ValueError(f"the logits of layer {layer.number}'s router are out of reach: {cause}")
+
+    def _extras(self, router: nn.Module, tokens: int, device: torch.device) -> dict[str, Any]:
+        """The router's other arguments: a correction bias that its block holds, or the token ids of a hash router."""
+        if not (names := list(inspect.signature(type(router).forward).parameters)[2:]):
+            return {}
+        block = next(module for module in self._found.stack.modules() if router in module._modules.values())
+        extras = {name: getattr(block, name) for name in names if hasattr(block, name)}
+        return extras | {
+            name: torch.zeros(tokens, dtype=torch.long, device=device) for name in {"input_ids"} & {*names}
+        }
+
+    def _around(self, row: int, layer: Layer, matrix: torch.Size, original: Method) -> Method:
+        running = self.running
+        self._originals[row] = original
+
+        def forward(router: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if not running[row] or router is not layer.router:  # The latter is a copy of the model.
+                return original(router, *args, **kwargs)
+            shaped: list[Tensor] = []
+
+            def change(logits: Tensor) -> Tensor:
+                shaped.extend(self.shape(row, logits))
+                return shaped[-1]
+
+            with _Logits(matrix, change):
+                outputs = original(router, *args, **kwargs)
+            if "bias" not in running[row] or not shaped:
+                return outputs
+            outputs = list(outputs)
+            tempered, biased = (logits.reshape(-1, matrix[0]) for logits in shaped[-2:])
+            at, ids_at = choice(outputs)
+            weights, ids = (outputs[each].reshape(len(biased), -1) for each in (at, ids_at))
+            outputs[at] = self.reweigh(row, weights, ids, tempered, biased).view_as(outputs[at])
+            if layer.probe is not None:  # Entropy is of the logits that weigh, not of those that choose.
+                own = outputs[layer.probe.position]
+                shown = tempered.softmax(-1) if layer.probe.probabilities else tempered
+                outputs[layer.probe.position] = shown[:, : own.shape[-1]].to(own.dtype).reshape(own.shape)
+            return tuple(outputs)
+
+        return forward
+
+
+def choice(outputs: Any) -> tuple[int, int]:
+    """Where the weights and the ids are among a router's outputs. Logits of the same shape come first."""
+    tensors = [(at, output) for at, output in enumerate(outputs) if isinstance(output, Tensor)]
+    ids_at, ids = next((at, output) for at, output in tensors if not output.is_floating_point())
+    alike = [at for at, output in tensors if at != ids_at and output.shape == ids.shape]
+    return min(alike, key=lambda at: abs(at - ids_at + 0.5)), ids_at
+
+
+def _devices(module: nn.Module) -> Iterator[torch.device]:
+    return (weight.device for weight in module.parameters() if not weight.is_meta)

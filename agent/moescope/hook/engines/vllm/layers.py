@@ -1,0 +1,83 @@
+"""Finds the routed layers of a model that vLLM has loaded, and the facts about it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from statistics import mode
+from typing import Any
+
+from torch import nn
+
+from moescope.hook.engines.sharded import gate_digest, stated_parameters
+from moescope.hook.facts import model_label
+from moescope.hook.recording.entropy import LOG_SCORES
+from moescope.routing.model import Model
+
+
+@dataclass(frozen=True)
+class Layer:
+    number: int
+    runner: Any = None  # vLLM's MoERunner
+    gate: nn.Module | None = None
+    source: Any = None  # in place of a runner: a module that hands its ids to a `capture_fn`, if it has one
+
+
+def find_layers(model: nn.Module, config: Any) -> list[Layer]:
+    """This stage's routed layers, ascending. A draft model is another module, so its layers are not among them.
+
+    Where vLLM's config says MoE and no layer is recognised, every layer is listed, with nothing to watch it by.
+    """
+    layers: dict[int, Layer] = {}
+    for path, block in model.named_modules():
+        for name, child in block.named_children():
+            number = re.search(r"\.(\d+)\.", f"{path}.{name}")
+            if number and "routed_experts" in child._modules:
+                # A LoRA wrapper stands between the runner and the block that holds its gate.
+                siblings = (model.get_submodule(path.rpartition(".")[0]) if name == "base_layer" else block)._modules
+                gates = (child._modules.get("gate"), siblings.get("gate"), siblings.get("router"))
+                layers[int(number[1])] = Layer(int(number[1]), child, next(filter(None, gates), None))
+            elif hasattr(child, "capture_fn") and hasattr(child, "layer_id"):
+                layers.setdefault(child.layer_id, Layer(child.layer_id, source=child))
+    if runners := [layer.runner for layer in layers.values() if layer.runner]:
+        # Step records have one shape. A layer of another stays in the list, so that coverage shows it.
+        shape = mode(map(_shape, runners))
+        layers |= {n: Layer(n) for n, layer in layers.items() if layer.runner and _shape(layer.runner) != shape}
+    elif not layers and config.model_config.is_moe and config.parallel_config.pipeline_parallel_size == 1:
+        layers = {number: Layer(number) for number in range(config.model_config.get_total_num_hidden_layers())}
+    return [layers[number] for number in sorted(layers)]
+
+
+def describe(model: nn.Module, config: Any, layers: list[Layer], *, first: bool, last: bool) -> Model:
+    """`config` is vLLM's ModelConfig. `first` and `last` tell which stage of the pipeline this is."""
+    name, numbers = model_label(config.served_model_name), tuple(layer.number for layer in layers)
+    runners = [layer.runner for layer in layers if layer.runner]
+    if not runners:
+        return Model(name, numbers, config.get_num_experts(), config.get_num_experts_per_tok())
+    held = [runner.routed_experts for runner in runners]
+    tied = getattr(config.hf_text_config, "tie_word_embeddings", False)
+    routed = sum(_routed_parameters(runner.moe_config) for runner in runners)
+    parameters = stated_parameters(model, held, routed=routed, tied=tied, first=first, last=last)
+    return Model(
+        name,
+        numbers,
+        *_shape(runners[0]),
+        digests=tuple(gate_digest(layer.gate) for layer in layers),
+        scoring=held[0].scoring_func if held[0].scoring_func in LOG_SCORES else "softmax",
+        corrected=any(
+            experts.e_score_correction_bias is not None
+            or (experts.use_grouped_topk and experts.num_expert_group > 1)
+            or experts.custom_routing_function is not None  # What such a function does is not known.
+            for experts in held
+        ),
+        parameters=parameters if len(runners) == len(layers) else None,
+    )
+
+
+def _shape(runner: Any) -> tuple[int, int]:
+    return runner.moe_config.num_logical_experts, runner.moe_config.experts_per_token
+
+
+def _routed_parameters(moe: Any) -> int:
+    width = moe.intermediate_size_per_partition_unpadded * moe.tp_size
+    return int(moe.num_logical_experts * moe.hidden_dim_unpadded * width * (3 if moe.is_act_and_mul else 2))

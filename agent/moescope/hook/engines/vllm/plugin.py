@@ -1,0 +1,179 @@
+"""The vLLM plugin: follows each worker from loading through warm-up, then bounds its steps at the model runner."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+import moescope
+from moescope.exchange.rank import Identity
+from moescope.hook.engines.vllm.layers import Layer, describe, find_layers
+from moescope.hook.engines.vllm.ranks import Position, follow_placement, label
+from moescope.hook.engines.vllm.steering import arm, carry_directives, directive_of
+from moescope.hook.engines.vllm.taps import FUSED, Tap, hook_layer, make_tap, slow_kernels
+from moescope.hook.facts import gpu_uuids
+from moescope.hook.override import Method, override
+from moescope.hook.recording.recorder import Recorder, Step
+from moescope.hook.recording.staging import Staging
+from moescope.hook.steering.router import armed
+from moescope.hook.steering.tuner import Pilot
+from moescope.routing.steps import DECODE, MIXED, PREFILL
+
+log = logging.getLogger("moescope")
+
+UNKNOWN = "moescope does not know these layers in this vLLM. It is written for vLLM 0.36; look for a newer moescope."
+CONTEXT_PARALLEL = "Under prefill context parallelism tokens have no one owner. Serve without it to watch them."
+
+
+def install() -> None:
+    """Runs in each of vLLM's processes. In a worker, that is while the wrapper makes it, before `init_device`."""
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    original = WorkerWrapperBase.init_device
+
+    @functools.wraps(original)
+    def init_device(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        with _harmless():
+            override(self.worker, "load_model", _then_watch)
+        return result
+
+    WorkerWrapperBase.init_device = init_device
+    carry_directives()
+
+
+@contextmanager
+def _harmless() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        log.warning("moescope: cannot watch this vLLM; it runs unwatched", exc_info=True)
+
+
+def _then_watch(original: Method) -> Method:
+    def load_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(worker, *args, **kwargs)
+        with _harmless():
+            if worker.device.type not in ("cuda", "cpu"):  # There, every step would wait for the copy of its counts.
+                log.warning("moescope: cannot watch a vLLM on %s devices; it runs unwatched", worker.device.type)
+            elif layers := find_layers(worker.get_model(), worker.vllm_config):
+                worker.moescope = Watch(worker, layers)
+            else:
+                log.warning("moescope: this worker holds no Mixture-of-Experts layers that it recognises")
+        return result
+
+    return load_model
+
+
+class Watch:
+    """One worker's hook. It is made before anything is compiled or captured, and records only after warm-up."""
+
+    def __init__(self, worker: Any, layers: list[Layer]) -> None:
+        import vllm
+
+        config, runners = worker.vllm_config, [layer.runner for layer in layers if layer.runner]
+        self._parallel = parallel = config.parallel_config
+        moe = runners[0].moe_config.moe_parallel_config if runners else None
+        self._position = at = Position.of(parallel, worker.rank, moe)
+        model = describe(
+            worker.get_model(), config.model_config, layers, first=at.stage == 0, last=at.stage == at.stages - 1
+        )
+        engine, gpus = label(parallel), gpu_uuids([worker.device])
+        identity = Identity(model, "vllm", engine, vllm.__version__, at.rank, at.ranks, at.home, gpus)
+        self.recorder = Recorder(identity, worker.device, remedy=FUSED)
+        self._staging: Staging | None = None
+        self._pilot: Pilot | None = None
+        self._warm = False
+        self._steps = 0
+        try:
+            _key_compiled_graphs()
+            override(worker, "compile_or_warm_up_model", self._unrecorded)
+            override(worker.model_runner, "execute_model", self._recorded)
+            self._hook_layers(layers, config, worker.device)
+            # Elastic scaling changes the devices under a running engine, so its placement is not followed.
+            if len(runners) == len(layers) and not getattr(parallel, "enable_elastic_ep", False):
+                follow_placement(runners, getattr(worker.model_runner, "eplb_state", None), self.recorder.place)
+        except Exception as error:
+            self.recorder.fail(error)
+
+    def _hook_layers(self, layers: list[Layer], config: Any, device: torch.device) -> None:
+        compilation, recorder, at = config.compilation_config, self.recorder, self._position
+        replayed = bool(compilation.mode or compilation.cudagraph_mode)
+        pilot, steering = arm(recorder, layers, config, device, graphs=replayed)
+        taps: list[Tap | None] = [None] * len(layers)
+        if at.owns_tokens:
+            most = max(config.scheduler_config.max_num_batched_tokens, compilation.max_cudagraph_capture_size or 0)
+            self._staging = Staging(recorder, most, device, replayed=replayed)
+            if self._parallel.prefill_context_parallel_size > 1:
+                recorder.unseen([layer.number for layer in layers], CONTEXT_PARALLEL)
+            else:
+                taps = [make_tap(self._staging, row, at, config, recorder.fail) for row in range(len(layers))]
+        reached = [hook_layer(layer, row, taps[row], steering, config) for row, layer in enumerate(layers)]
+        unseen = [layer for layer, tap, seen in zip(layers, taps, reached, strict=True) if tap and not seen]
+        fused = all(layer.source or (layer.runner and layer.runner.is_monolithic) for layer in unseen)
+        recorder.unseen([layer.number for layer in unseen], FUSED if fused else UNKNOWN)
+        self._pilot = pilot  # Only now can every layer obey it.
+
+    def _unrecorded(self, original: Method) -> Method:
+        def compile_or_warm_up_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
+            # Warm-up sends made-up requests down the path of real ones.
+            self._warm = False
+            try:
+                return original(worker, *args, **kwargs)
+            finally:
+                self._warm = True
+
+        return compile_or_warm_up_model
+
+    def _recorded(self, original: Method) -> Method:
+        def execute_model(runner: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+            # An idle data-parallel replica keeps in step with the others by dummy runs.
+            step = self._begin(scheduler_output) if self._warm and not kwargs.get("dummy_run") else None
+            output = original(runner, scheduler_output, *args, **kwargs)
+            if step is not None:
+                self._end(step, runner)
+            return output
+
+        return execute_model
+
+    def _begin(self, scheduled: Any) -> Step | None:
+        try:
+            if (directive := directive_of(scheduled)) and self._pilot:
+                self._pilot.apply(directive, self._steps)
+            if tokens := scheduled.total_num_scheduled_tokens:
+                self._steps += 1
+                if self._staging is not None:
+                    return self._staging.begin(tokens, timed=self._position.leads)
+        except Exception as error:
+            self.recorder.fail(error)
+        return None
+
+    def _end(self, step: Step, runner: Any) -> None:
+        try:
+            state = runner.execute_model_state
+            if state is None or self._staging is None:  # The language model did not run.
+                return
+            batch = state.input_batch
+            tokens, padded = batch.num_tokens, batch.num_tokens_after_padding
+            phase = DECODE if not batch.has_prefill else PREFILL if batch.is_prefilling_np.all() else MIXED
+            sampled = own = self._position.share(padded)
+            if self._parallel.use_ubatching and state.attn_metadata is None:  # Each microbatch had its own.
+                sampled = self._position.share(padded // self._parallel.num_ubatches)
+            inputs = batch.input_ids[own.start : min(own.stop, tokens)]
+            self._staging.end(
+                step, phase, tokens, len(sampled), start=sampled.start, scheduled=len(inputs), inputs=inputs
+            )
+        except Exception as error:
+            self.recorder.fail(error)
+
+
+def _key_compiled_graphs() -> None:
+    """vLLM keys its cache of compiled graphs by these variables. A graph has the taps in it, or has not, for good."""
+    from vllm import envs
+
+    envs.environment_variables["MOESCOPE_TAPS"] = lambda: repr((moescope.__version__, armed(), slow_kernels()))

@@ -1,0 +1,147 @@
+"""Steering in vLLM. The scheduler reads the agent's orders, and sends each change inside the batch that it starts with.
+
+Every tensor- and pipeline-parallel worker gets that batch, so all switch on the same step and none waits for another.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import secrets
+import time
+from typing import Any
+
+import torch
+
+from moescope.exchange.folder import Folder
+from moescope.exchange.tuning import Directive, Inbox
+from moescope.hook.engines.vllm.layers import Layer
+from moescope.hook.engines.vllm.ranks import label
+from moescope.hook.facts import model_label
+from moescope.hook.override import Method, override
+from moescope.hook.recording.recorder import Recorder
+from moescope.hook.steering.router import Steering, armed
+from moescope.hook.steering.tuner import Pilot
+from moescope.routing.tuning import ROUTER_ACTIONS
+
+log = logging.getLogger("moescope")
+
+_SCHEDULERS = (
+    "under data parallelism (or an external launcher) the ranks have separate schedulers, so they cannot switch on "
+    "the same step, and ranks that route differently corrupt the output"
+)
+_OWN_ROUTING = "this model does not choose its experts from the logits alone, through one of vLLM's standard routers"
+_MONOKERNEL = "--monokernel routes decode steps inside its own kernels; serve without it to steer"
+_MONOLITHIC = "this MoE kernel mixes by the logits that it chooses by; serve with `--moe-backend triton` for a bias"
+
+
+def carry_directives() -> None:
+    """Makes every scheduler of this process send directives to its workers."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    original, since = Scheduler.__init__, time.monotonic()
+
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        try:
+            config = self.vllm_config
+            model = model_label(config.model_config.served_model_name)
+            inbox = Inbox(Folder.at(), label(config.parallel_config), model, since=since)
+            override(self, "schedule", functools.partial(_with_directives, inbox, not _shares_no_order(config)))
+        except Exception:
+            log.warning("moescope: this vLLM cannot be steered or paused", exc_info=True)
+
+    Scheduler.__init__ = init
+
+
+def directive_of(scheduler_output: Any) -> Directive | None:
+    return getattr(scheduler_output, "moescope_directive", None)
+
+
+def _with_directives(inbox: Inbox, steerable: bool, original: Method) -> Method:
+    def schedule(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        directive = inbox.poll()
+        if directive is None:
+            return original(scheduler, *args, **kwargs)
+        if directive.reroutes and steerable and armed():
+            try:
+                _forget_prefixes(scheduler)
+            except Exception:
+                log.warning("moescope: the prefix cache keeps what was computed under the old settings", exc_info=True)
+        output = original(scheduler, *args, **kwargs)
+        try:
+            output.moescope_directive = directive
+        except AttributeError:
+            log.warning("moescope: this vLLM's batches cannot carry settings, so the change stays pending")
+        return output
+
+    return schedule
+
+
+def _forget_prefixes(scheduler: Any) -> None:
+    """Keeps new requests from reusing KV of the old settings. vLLM's own reset would preempt the running ones."""
+    if scheduler.connector is not None:  # It has blocks on loan under their hashes, and a store of its own.
+        log.warning("moescope: with a KV connector, cached prefixes keep what was computed under the old settings")
+        return
+    if not scheduler.cache_config.enable_prefix_caching:
+        return
+    cache = scheduler.kv_cache_manager
+    cache.evict_blocks(set(range(cache.block_pool.num_gpu_blocks)))
+    for request in scheduler.running:
+        # What these go on to compute builds on the old KV, so it is cached under hashes that nothing will ask for.
+        request.cache_salt = secrets.token_hex(16)
+        request.block_hashes.clear()
+        request.update_block_hashes()
+
+
+def arm(
+    recorder: Recorder, layers: list[Layer], config: Any, device: torch.device, *, graphs: bool
+) -> tuple[Pilot, Steering | None]:
+    """A worker's pilot, and the steering that its layers are to apply, if any. Call it before they are wrapped."""
+    refusals = _refusals(layers, config)
+
+    def select(row: int, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        runner = layers[row].runner
+        router, moe = runner.router, runner.moe_config
+        routes = []
+        for rows in logits.to(moe.router_logits_dtype).split(moe.max_num_tokens):
+            states = rows.new_zeros(1, moe.hidden_dim, dtype=moe.in_dtype).expand(len(rows), -1)
+            tokens = rows.new_zeros(len(rows), dtype=torch.int32)
+            # The class's method is the router without the hook. Some hand out a buffer that the next call reuses.
+            parts = type(router)._compute_routing(router, states, rows.contiguous(), torch.int32, input_ids=tokens)
+            routes.append([part.clone() for part in parts])
+        weights, ids = map(torch.cat, zip(*routes, strict=True))
+        return weights, ids
+
+    actions = [action for action in armed() if action not in refusals]
+    steering = Steering(recorder.identity.model, device, select, actions, graphs=graphs) if actions else None
+    return Pilot(recorder, steering, select=select, refusals=refusals), steering
+
+
+def _refusals(layers: list[Layer], config: Any) -> dict[str, str]:
+    if not all(layer.runner and _is_standard(layer.runner.router) for layer in layers):
+        return dict.fromkeys((*ROUTER_ACTIONS, "dry_run"), _OWN_ROUTING)
+    if _shares_no_order(config):
+        return dict.fromkeys(ROUTER_ACTIONS, _SCHEDULERS)
+    if config.kernel_config.monokernel:
+        return dict.fromkeys(ROUTER_ACTIONS, _MONOKERNEL)
+    return {"bias": _MONOLITHIC} if any(layer.runner.is_monolithic for layer in layers) else {}
+
+
+def _shares_no_order(config: Any) -> bool:
+    parallel = config.parallel_config
+    launched = parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
+    return bool(launched or parallel.data_parallel_size > 1 or parallel.enable_elastic_ep)
+
+
+def _is_standard(router: Any) -> bool:
+    """Whether it goes by one logit for each routed expert, and by nothing else that a sample would lack."""
+    custom = getattr(router, "custom_routing_function", None)
+    return (
+        type(router).__module__.startswith("vllm.model_executor.layers.fused_moe.router.")
+        and hasattr(router, "_compute_routing")
+        and type(router).__name__ not in ("ZeroExpertRouter", "RoutingSimulatorRouter")
+        and not getattr(router, "has_shared_expert_gate", False)
+        and ".transformers." not in getattr(getattr(custom, "func", custom), "__module__", "")
+    )

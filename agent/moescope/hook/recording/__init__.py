@@ -1,0 +1,1 @@
+"""Counts each step's routes on the device, and publishes them."""

@@ -1,0 +1,130 @@
+"""The background thread that turns finished slots into step records and publishes them."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from moescope.exchange.folder import Folder
+from moescope.exchange.rank import Identity
+from moescope.exchange.writer import RankWriter
+from moescope.hook.recording.counting import DROPPED, EXPERTS, ROUTED
+from moescope.hook.recording.ring import Ring, Slots
+from moescope.routing.steps import Array, Steps
+from moescope.routing.variety import Variety
+
+INTERVAL = 1.0  # Each publishing holds the GIL for about a millisecond.
+
+log = logging.getLogger("moescope")
+
+
+class Publisher:
+    def __init__(
+        self, folder: Folder, identity: Identity, on_error: Callable[[Exception], None], *, physical: bool, drops: bool
+    ) -> None:
+        self.writer = RankWriter(folder, identity)
+        self.rings: list[Ring] = []  # more than one only if the model moved to another device
+        self.on_missed: Callable[[list[int]], None] | None = None  # gets the layers that missed a whole step
+        self._folder = folder
+        self._layers = identity.model.layers
+        self._experts = identity.model.experts
+        self._on_error = on_error
+        self._physical = physical
+        self._drops = drops
+        self._variety = Variety()
+        self.leaving = self._complained = self._closed = False
+        self._busy = threading.Lock()
+        self._wake = threading.Event()
+        threading.Thread(target=self._run, name="moescope", daemon=True).start()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def publish(self, *, last: bool = False) -> None:
+        """Publishes the finished slots and a heartbeat. Never raises."""
+        with self._busy:
+            if self._closed:
+                return
+            try:
+                for ring in self.rings:
+                    for _ in range(ring.size):  # An engine that never pauses must not hold back the heartbeat.
+                        if (slots := ring.take()) is None:
+                            break
+                        self.writer.add(*self._records(slots))
+            except Exception as error:
+                self.rings = []
+                self._on_error(error)
+            try:
+                self.writer.publish()
+            except Exception as error:
+                if not self._complained:
+                    self._complained = True
+                    log.warning("moescope: cannot write to %s (%s); counting goes on", self._folder.root, error)
+            if last:
+                self._closed = True
+                self.writer.close()
+                self._wake.set()
+
+    def _run(self) -> None:
+        while not self._closed:
+            self.publish(last=self.leaving)
+            self._wake.wait(INTERVAL)
+            self._wake.clear()
+
+    def _records(self, slots: Slots) -> tuple[Steps, Array | None]:
+        notes = slots.notes
+        top_k = np.empty(slots.counts.shape[:2], np.int32)
+        for step, note in enumerate(notes):
+            top_k[step] = note.top_k
+        tokens = -(-np.einsum("sle->sl", slots.counts[:, :, ROUTED]) // top_k)
+        seen = tokens.max(axis=1)
+        scheduled = np.array(
+            [n if note.scheduled is None else note.scheduled for note, n in zip(notes, seen, strict=True)]
+        )
+        if self.on_missed and (missed := (tokens[scheduled > 0] == 0).any(axis=0)).any():
+            self.on_missed(np.compress(missed, self._layers).tolist())
+        counts, device_routes = slots.counts[:, :, EXPERTS], None
+        if (placement := notes[0].placement) is not None:
+            if self._physical:
+                device_routes = placement.by_device(counts.sum(axis=0))
+                counts = np.stack([placement.fold(step, self._experts) for step in counts])
+            else:
+                device_routes = placement.device_load(counts.sum(axis=0))
+        weight = np.array([note.weight for note in notes], np.float32)[:, None]
+        entropy, sampled, nonfinite = slots.logits.transpose(1, 0, 2) * ((weight > 0) & (tokens > 0))
+        cache: list[Array | None] = [None] * 4
+        if any(note.cache is not None for note in notes):
+            idle = np.zeros((4, tokens.shape[1]))
+            cache = list(np.stack([idle if note.cache is None else note.cache for note in notes], axis=1))
+        steps = Steps(
+            counts=counts,
+            tokens=tokens,
+            phase=np.array([note.phase for note in notes], np.int8),
+            passes=np.array([note.passes for note in notes]),
+            seconds=np.array([note.seconds for note in notes]),
+            scheduled=scheduled,
+            distinct=self._distinct(slots, seen),
+            entropy=entropy * weight,
+            entropy_weight=(sampled - nonfinite) * weight,
+            sampled=sampled,
+            nonfinite=nonfinite,
+            dropped=slots.counts[:, :, DROPPED] if self._drops else None,
+            cache_lookups=cache[0],
+            cache_misses=cache[1],
+            cache_bytes=cache[2],
+            cache_stall=cache[3],
+        )
+        return steps, device_routes
+
+    def _distinct(self, slots: Slots, tokens: Array) -> Array | None:
+        real = slots.inputs >= 0
+        if not real.any():
+            return None
+        step = np.repeat(np.arange(len(tokens)), [note.inputs for note in slots.notes])[real]
+        firsts = np.bincount(step, self._variety.firsts(slots.inputs[real]), len(tokens))
+        known = np.bincount(step, minlength=len(tokens))
+        # A step whose input is not known counts as varied: it must not excuse a collapse.
+        return np.asarray(np.where(known > 0, firsts / np.maximum(known, 1), 1.0) * tokens)

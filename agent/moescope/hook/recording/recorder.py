@@ -1,0 +1,280 @@
+"""The recorder that every engine's adapter feeds. None of its methods raises or waits for the device, but `flush`."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import multiprocessing.util
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from moescope.exchange.folder import Folder
+from moescope.exchange.rank import Identity
+from moescope.hook.facts import gpu_uuids
+from moescope.hook.recording.counting import DROPPED, EXTRA_COLUMNS, Counter, Layers
+from moescope.hook.recording.entropy import Sample, Sampler, examine
+from moescope.hook.recording.publisher import Publisher
+from moescope.hook.recording.ring import INPUT_TOKENS, Note, Ring
+from moescope.routing.placement import Placement
+from moescope.routing.steps import Array
+
+log = logging.getLogger("moescope")
+
+_CAPTURED = "Steps that are replayed from a CUDA graph of the whole model are not counted; turn those graphs off."
+
+
+@dataclass(slots=True)
+class Step:
+    """A forward pass in progress."""
+
+    sample: Sample | None  # the rows of each layer's logits to hand to `end`, if any
+    started: float | torch.cuda.Event | None
+
+
+class Recorder:
+    """Counts one rank's routes. An adapter calls `begin` and `end` around each forward pass, outside any graph.
+
+    A rank that owns no tokens calls neither, and still publishes its heartbeat.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        device: torch.device,
+        folder: Folder | None = None,
+        *,
+        slots: int | None = None,
+        drops: bool = False,
+        scoring: str | None = None,
+        remedy: str = "",
+    ) -> None:
+        """`slots`: the ids are physical, below this number, and `place` maps them. `drops`: the engine really drops.
+
+        `scoring` names a key of entropy.LOG_SCORES, where the model's own does not apply to what `end` gets.
+        `remedy` is logged if a layer turns out to miss whole steps, as it does in a fused kernel.
+        """
+        self.identity = identity
+        self.folder = folder or Folder.at()
+        self.paused = False
+        # While it is set, every step is sampled, and it gets the logits and which of their rows are real.
+        self.tap: Callable[[Layers, torch.Tensor | None], None] | None = None
+        self._remedy = remedy
+        self._stopped = False
+        self._slots = slots
+        self._drops = drops
+        self.scoring = scoring or identity.model.scoring
+        self._sampler = Sampler(identity.model.experts)
+        self._placement: Placement | None = None
+        self._forked = False
+        self._start(device)
+        _RECORDERS.add(self)
+
+    @property
+    def instance(self) -> str:
+        return self._publisher.writer.instance
+
+    def begin(self, tokens: int, *, timed: bool = True) -> Step | None:
+        """Starts a pass over `tokens` rows. None means: record nothing. One rank per scheduler should be `timed`."""
+        if self._stopped or self.paused:
+            return None
+        try:
+            if self._forked:
+                self._forked = False
+                reports = self._publisher.writer.reports
+                self._start(self._ring.device)
+                self._publisher.writer.reports = reports | self._publisher.writer.reports
+            if self._cuda:
+                if torch.cuda.is_current_stream_capturing():
+                    self.unseen(list(self.identity.model.layers), _CAPTURED)
+                    return None
+                with self._lock:  # Now, or the publisher would take a long step before its time is known.
+                    self._resolve_timers()
+            return Step(self._sampler.pick(tokens, always=self.tap is not None), self._now() if timed else None)
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    def end(
+        self,
+        step: Step,
+        phase: int,
+        ids: Layers,
+        logits: Layers | None = None,
+        *,
+        valid: torch.Tensor | None = None,
+        scheduled: int | None = None,
+        inputs: torch.Tensor | None = None,
+        dropped: torch.Tensor | None = None,
+        cache: Array | None = None,
+    ) -> None:
+        """Records the pass. Tensors of L layers may also be sequences, with None for a layer that was not seen.
+
+        ids [L, T, k]: the experts chosen; a negative id is no route. logits [L, R, E]: the rows of `step.sample`.
+        valid [T]: False for padding. scheduled: this rank's tokens by the engine's count; by default, those seen.
+        inputs [T]: token ids, which never leave the process. dropped [L]: routes. cache [4, L]: see ring.Note.
+        """
+        try:
+            with self._lock, torch.inference_mode():
+                note = Note(phase, scheduled, 1, self._placement, cache)
+                self._time(step, note)
+                device = self._ring.device
+                if valid is not None:
+                    valid = valid.to(device, non_blocking=self._cuda)
+                note.top_k = self._counter.add(ids, valid)
+                if dropped is not None:
+                    self._ring.counts[:, DROPPED] += dropped
+                examined = None
+                if step.sample is not None and logits is not None:
+                    real = None if valid is None else valid[step.sample.rows]
+                    examined = self._examine(logits, real)
+                    if tap := self.tap:
+                        tap(logits, real)
+                    note.weight = 0.0 if examined is None else step.sample.weight
+                if inputs is not None:
+                    if valid is not None:
+                        inputs = torch.where(valid, inputs.to(device, non_blocking=self._cuda), -1)
+                    if inputs.shape[0] > INPUT_TOKENS:
+                        inputs = inputs[:: -(-inputs.shape[0] // INPUT_TOKENS)].contiguous()
+                self._ring.push(note, examined, inputs)
+                if len(self._ring) == self._ring.size // 2:
+                    self._publisher.wake()
+        except Exception as error:
+            self.fail(error)
+
+    def place(self, placement: Placement) -> None:
+        """Tells where the experts are from the next step on."""
+        self._placement = self._publisher.writer.placement = placement
+
+    def move(self, device: torch.device) -> None:
+        """Follows a model to another device."""
+        if device != self._ring.device:
+            with self._lock:
+                self._allocate(device)
+                gpus = tuple(sorted({*self.identity.gpus, *gpu_uuids([device])}))
+                self.identity = self._publisher.writer.identity = replace(self.identity, gpus=gpus)
+
+    def report(self, topic: str, value: Any) -> None:
+        """Publishes JSON under `topic` in this rank's state, soon."""
+        self._publisher.writer.reports[topic] = value
+        self._publisher.wake()
+
+    def unseen(self, layers: list[int], remedy: str) -> None:
+        """Says, once, which layers bypass the hook and what the user can do about it."""
+        known = self._publisher.writer.reports.get("unseen", {"layers": [], "remedy": remedy})
+        if new := sorted(set(layers) - set(known["layers"])):
+            log.warning("moescope: cannot see the routing of layers %s. %s", new, remedy)
+            self.report("unseen", known | {"layers": sorted(known["layers"] + new)})
+
+    def fail(self, error: Exception) -> None:
+        """Stops recording for good and says why. The engine goes on."""
+        if not self._stopped:
+            self._stopped = True
+            log.warning("moescope: recording has stopped; the engine is not affected", exc_info=error)
+            self.report("error", f"{type(error).__name__}: {error}"[:500])
+
+    def flush(self) -> None:
+        """Waits for the device, then publishes every step so far."""
+        self._publish(last=False)
+
+    def close(self) -> None:
+        self._stopped = True
+        _RECORDERS.discard(self)
+        self._publish(last=True)
+
+    def abandon(self) -> None:
+        """Leaves the last publishing to the thread. It takes no lock, so a finalizer may call it."""
+        self._stopped = self._publisher.leaving = True
+
+    def _publish(self, *, last: bool) -> None:
+        if self._forked:
+            return
+        if self._cuda:
+            with suppress(RuntimeError), self._lock:  # A lost GPU leaves the finished slots worth publishing.
+                torch.cuda.synchronize(self._ring.device)
+                self._resolve_timers()
+        self._publisher.publish(last=last)
+
+    def _start(self, device: torch.device) -> None:
+        self._lock = threading.RLock()
+        self._timers: deque[tuple[torch.cuda.Event, torch.cuda.Event, Note]] = deque(maxlen=64)
+        physical = self._slots is not None
+        self._publisher = Publisher(self.folder, self.identity, self.fail, physical=physical, drops=self._drops)
+        self._publisher.writer.placement = self._placement
+        if self._remedy:
+            self._publisher.on_missed = lambda layers: self.unseen(layers, self._remedy)
+        self._allocate(device)
+        # Workers that multiprocessing starts leave without running atexit.
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+
+    def _allocate(self, device: torch.device) -> None:
+        model = self.identity.model
+        self._ring = Ring(len(model.layers), (self._slots or model.experts) + EXTRA_COLUMNS, device)
+        self._counter = Counter(self._ring.counts)
+        self._cuda = device.type == "cuda"
+        self._publisher.rings = [*(ring for ring in self._publisher.rings if len(ring)), self._ring]
+
+    def _examine(self, logits: Layers, valid: torch.Tensor | None) -> torch.Tensor | None:
+        if isinstance(logits, torch.Tensor):
+            return examine(logits, valid, self.scoring)
+        device = self._ring.device
+        seen = [
+            rows if rows.device == device else rows.to(device, non_blocking=True) for rows in logits if rows is not None
+        ]
+        if not seen:
+            return None
+        examined = examine(torch.stack(seen), valid, self.scoring)
+        if len(seen) == len(logits):
+            return examined
+        columns, nothing = iter(examined.unbind(1)), examined.new_zeros(3)
+        return torch.stack([nothing if rows is None else next(columns) for rows in logits], 1)
+
+    def _now(self) -> float | torch.cuda.Event:
+        if not self._cuda:
+            return time.perf_counter()
+        # The host runs ahead of a GPU, so only the GPU's own clock gives the step's time.
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._ring.device))
+        return event
+
+    def _time(self, step: Step, note: Note) -> None:
+        if isinstance(step.started, float):
+            note.seconds = time.perf_counter() - step.started
+        elif step.started is not None and not isinstance(now := self._now(), float):
+            self._resolve_timers()
+            self._timers.append((step.started, now, note))
+
+    def _resolve_timers(self) -> None:
+        while self._timers and self._timers[0][1].query():
+            started, ended, note = self._timers.popleft()
+            note.seconds = started.elapsed_time(ended) / 1000
+
+    def _leave_parent(self) -> None:
+        # The child has the parent's unpublished counts but not its thread. It starts afresh if it ever runs a step.
+        self._forked = True
+        self._publisher.writer.close()
+
+
+_RECORDERS: weakref.WeakSet[Recorder] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for recorder in list(_RECORDERS):
+        recorder.close()
+
+
+def _after_fork() -> None:
+    for recorder in _RECORDERS:
+        recorder._leave_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)

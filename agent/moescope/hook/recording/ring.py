@@ -1,0 +1,124 @@
+"""Carries counts from the engine's device to the publishing thread without either waiting for the other.
+
+The device holds cumulative counts, and each step queues a copy of them into the next slot of a pinned ring. When the
+ring is full, the newest slot is overwritten: that merges steps and loses no count.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from moescope.routing.placement import Placement
+from moescope.routing.steps import MIXED, Array
+
+INPUT_TOKENS = 512  # of a step, at most; a larger step gives an even sample
+_RING_BYTES = 16 << 20
+_STAMPS = 1 << 16
+
+
+@dataclass(slots=True)
+class Note:
+    """What the host knows about a slot."""
+
+    phase: int
+    scheduled: int | None
+    top_k: int | Array  # or [L], where layers differ
+    placement: Placement | None
+    cache: Array | None = None  # [4, L] lookups, misses, bytes, seconds
+    seconds: float = math.nan
+    weight: float = 0.0  # tokens that each examined row of logits stands for; 0 if none was examined
+    inputs: int = 0
+    passes: int = 1
+    stamp: int = 0
+
+    def absorb(self, earlier: Note) -> None:
+        self.passes += earlier.passes
+        self.phase = self.phase if self.phase == earlier.phase else MIXED
+        if self.scheduled is not None and earlier.scheduled is not None:
+            self.scheduled += earlier.scheduled
+        if self.cache is not None and earlier.cache is not None:
+            self.cache = self.cache + earlier.cache
+        self.weight = self.weight or earlier.weight
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Finished slots, on the host."""
+
+    notes: list[Note]
+    counts: Array  # [S, L, columns] of each step
+    logits: Array  # [S, 3, L] see hook.recording.entropy.examine; stale where a note's weight is 0
+    inputs: Array  # each note's `inputs` token ids, end to end; -1 is padding
+
+
+class Ring:
+    """One thread at a time may push, and one may take."""
+
+    def __init__(self, layers: int, columns: int, device: torch.device) -> None:
+        self.size = min(256, max(8, _RING_BYTES // (4 * layers * columns)))
+        self.device = device
+        self.counts = torch.zeros(layers, columns, dtype=torch.int32, device=device)
+        self._queued = device.type == "cuda"
+        self._count_slots, self._counts = self._host(torch.int32, layers, columns)
+        self._logit_slots, self._logits = self._host(torch.float32, 3, layers)
+        self._input_slots, self._inputs = self._host(torch.int64, INPUT_TOKENS)
+        # A stamp copied after the rest tells that a slot is finished. Querying a CUDA event instead would, from
+        # another thread, break a graph capture in progress.
+        self._stamp_slots, self._stamps = self._host(torch.int32)
+        self._stamp_values = torch.arange(_STAMPS, dtype=torch.int32, device=device) if self._queued else None
+        self._notes: dict[int, Note] = {}
+        self._taken: Array = np.zeros((layers, columns), np.int32)
+        self._pushes = self._head = self._tail = 0
+
+    def __len__(self) -> int:
+        return self._head - self._tail
+
+    def push(self, note: Note, logits: torch.Tensor | None, inputs: torch.Tensor | None) -> None:
+        """Ends a step. logits [3, L]; inputs [at most INPUT_TOKENS]."""
+        full = self._head - self._tail == self.size
+        slot = (self._head - full) % self.size
+        if full:
+            note.absorb(self._notes[slot])
+        self._count_slots[slot].copy_(self.counts, self._queued)
+        if logits is not None:
+            self._logit_slots[slot].copy_(logits, self._queued)
+        if inputs is not None:
+            note.inputs = inputs.shape[0]
+            self._input_slots[slot][: note.inputs].copy_(inputs, self._queued)
+        if self._stamp_values is not None:
+            self._pushes += 1
+            note.stamp = self._pushes % _STAMPS
+            self._stamp_slots[slot].copy_(self._stamp_values[note.stamp], True)
+        self._notes[slot] = note
+        self._head += not full
+
+    def take(self) -> Slots | None:
+        """The oldest finished slots that share a placement. Never the newest of a full ring, which may be rewritten."""
+        first = self._tail % self.size
+        notes: list[Note] = []
+        for slot in range(first, min(first + min(len(self), self.size // 2), self.size)):
+            note = self._notes[slot]
+            if self._stamps[slot] != note.stamp or (notes and note.placement is not notes[0].placement):
+                break
+            notes.append(note)
+        if not notes:
+            return None
+        taken = slice(first, first + len(notes))
+        cumulative = self._counts[taken]
+        counts = np.empty_like(cumulative)
+        # The counters wrap around, and so do these differences.
+        np.subtract(cumulative[0], self._taken, out=counts[0])
+        np.subtract(cumulative[1:], cumulative[:-1], out=counts[1:])
+        self._taken[:] = cumulative[-1]
+        inputs = np.concatenate([ids[: note.inputs] for ids, note in zip(self._inputs[taken], notes, strict=True)])
+        slots = Slots(notes, counts, self._logits[taken].copy(), inputs)
+        self._tail += len(notes)
+        return slots
+
+    def _host(self, dtype: torch.dtype, *shape: int) -> tuple[tuple[torch.Tensor, ...], Array]:
+        buffer = torch.zeros(self.size, *shape, dtype=dtype, device="cpu", pin_memory=self._queued)
+        return buffer.unbind(), buffer.numpy()

@@ -1,0 +1,1 @@
+"""What loads a model by itself, with no server."""

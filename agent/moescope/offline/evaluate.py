@@ -1,0 +1,129 @@
+"""What router settings really cost: a transformers model is run on the same text with and without them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from moescope.errors import MoescopeError
+from moescope.exchange.tuning import Trial
+from moescope.hook.engines.transformers.layers import find_layers
+from moescope.hook.engines.transformers.steering import RouterSteering, choice
+from moescope.hook.recording.entropy import token_entropy
+from moescope.hook.steering.router import by_expert
+from moescope.hook.steering.shadow import Shadow
+from moescope.routing.measures import elbi
+from moescope.routing.steps import Array
+from moescope.routing.tuning import Tuning
+
+SAMPLE_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Run:
+    """One prompt of T tokens, through L layers of E experts."""
+
+    log_probabilities: Tensor  # [T - 1, vocabulary]
+    losses: Tensor  # [T - 1] nats
+    logits: Tensor  # [L, T, E] of the routers
+    counts: Array  # [L, E]
+
+
+class Evaluator:
+    """Runs one prompt at a time, so that no padding passes through a router. `close` restores the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._runner: Any = model
+        self._found = find_layers(model)
+        self.model = self._found.model
+        if not all(layer.probe for layer in self._found.layers):
+            raise MoescopeError(f"cannot evaluate {type(model).__name__}: its routers' logits are out of reach")
+        self._steering = RouterSteering(self._found)
+
+    def close(self) -> None:
+        self._steering.remove()
+
+    def run(self, tuning: Tuning, prompt: Sequence[int]) -> Run:
+        seen: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def keep(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
+            logits, ids = (
+                outputs[position].flatten(end_dim=-2).float().cpu(),
+                outputs[choice(outputs)[1]].flatten().cpu(),
+            )
+            seen[row] = logits, by_expert(torch.ones_like(ids), ids, self.model.experts)
+
+        try:
+            self._steering.prepare(tuning)()
+        except ValueError as error:
+            raise MoescopeError(str(error)) from None
+        inputs = torch.tensor([prompt], device=self._runner.device)
+        with torch.no_grad(), ExitStack() as hooks:
+            for row, layer in enumerate(self._found.layers):
+                if layer.router and layer.probe:
+                    hooks.enter_context(layer.router.register_forward_hook(partial(keep, row, layer.probe.position)))
+            predicted = self._runner(inputs, use_cache=False).logits[0, :-1].float().log_softmax(-1)
+        losses = -predicted.gather(1, inputs[0, 1:, None].to(predicted.device))[:, 0]
+        logits, counts = (torch.stack([seen[row][part] for row in sorted(seen)]) for part in (0, 1))
+        return Run(predicted, losses, logits, counts.numpy())
+
+    def forecast(self, candidates: Sequence[Tuning], logits: Tensor) -> dict[str, Any]:
+        """The shadow router's report on unsteered `logits` [L, T, E]."""
+        scores = self._found.logits_scoring == "probabilities"
+        shadow = Shadow(Trial("", tuple(candidates), 0, 0), self.model, self._steering.select, Tuning(), scores=scores)
+        shadow.take(logits[:, :: -(-logits.shape[1] // SAMPLE_TOKENS)], None)
+        return shadow.forecast() or {}
+
+    def sample(self, prompts: Iterable[Sequence[int]]) -> tuple[Tensor, Array]:
+        """Unsteered logits [L, T, E] of the first prompts, and the counts [L, E] of all."""
+        logits: list[Tensor] = []
+        counts = np.zeros((len(self.model.layers), self.model.experts))
+        for prompt in prompts:
+            run = self.run(Tuning(), prompt)
+            counts += run.counts
+            logits += [run.logits] * (sum(part.shape[1] for part in logits) < SAMPLE_TOKENS)
+        return torch.cat(logits, 1), counts
+
+    def compare(self, tunings: Sequence[Tuning], prompts: Iterable[Sequence[int]]) -> list[dict[str, float]]:
+        """The figures of neutral settings, and then of each of `tunings`."""
+        every = [Tuning(), *tunings]
+        sums = np.zeros((len(every), 6))
+        counts = np.zeros((len(every), len(self.model.layers), self.model.experts))
+        logits: list[Tensor] = []
+        tokens = routed = 0
+        for prompt in prompts:
+            plain = self.run(every[0], prompt)
+            logits += [plain.logits] * (routed < SAMPLE_TOKENS)
+            tokens, routed = tokens + len(prompt) - 1, routed + len(prompt)
+            for at, tuning in enumerate(every):
+                run = self.run(tuning, prompt) if at else plain
+                sums[at] += self._sums(run, plain)
+                counts[at] += run.counts
+        moved = np.nanmean(np.array(self.forecast(every, torch.cat(logits, 1))["moved"], float), axis=1)
+        figures = []
+        for at, (loss, extra, squares, divergence, changed, entropy) in enumerate((sums / tokens).tolist()):
+            own = {"elbi": float(elbi(counts[at]).mean()), "entropy": entropy * tokens / routed}
+            against = {
+                "moved": float(moved[at]),
+                "cost": math.expm1(extra),
+                "error": math.sqrt(max(squares - extra**2, 0) / tokens),
+                "divergence": max(divergence, 0),
+                "changed": changed,
+            }
+            figures.append(own | {"perplexity": math.exp(loss), "tokens": tokens} | (against if at else {}))
+        return figures
+
+    def _sums(self, run: Run, plain: Run) -> list[float]:
+        ours, theirs, extra = run.log_probabilities, plain.log_probabilities, run.losses - plain.losses
+        divergence = (theirs.exp() * (theirs - ours)).nansum()  # Kullback-Leibler, from the unsteered outputs
+        entropy = token_entropy(run.logits, self._found.logits_scoring).mean(0)
+        parts = run.losses, extra, extra**2, divergence, ours.argmax(-1) != theirs.argmax(-1), entropy
+        return [float(part.sum()) for part in parts]

@@ -1,0 +1,53 @@
+"""A transformers model by name, for the commands that run one themselves."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from moescope.errors import MoescopeError, printable
+
+if TYPE_CHECKING:
+    from moescope.formats.prompts import Prompt
+
+
+def load_pretrained(name: str, dtype: str = "auto", device: str | None = None) -> tuple[Any, Any]:
+    """The model and its tokenizer, from the Hugging Face Hub or a folder. No code that comes with a model is run.
+
+    Without a `device`, a GPU is used if there is one; "auto" spreads the model over all of them.
+    On a CPU the `dtype` "auto" is float32, which is the fastest there.
+    """
+    try:
+        import torch
+        import transformers
+    except ImportError:
+        raise MoescopeError("running a model needs torch and transformers; install `moescope[transformers]`") from None
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = "float32" if (dtype, device) == ("auto", "cpu") else dtype
+    transformers.logging.disable_progress_bar()
+    try:
+        spread = "auto" if device == "auto" else None
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, device_map=spread
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return (model if spread else model.to(device)).eval(), tokenizer
+    except Exception as error:  # transformers, the Hub's client and torch each have errors of their own
+        raise MoescopeError(printable(f"cannot load the model {name}: {_first_line(error)}")) from None
+
+
+def encode(tokenizer: Any, prompt: Prompt, max_tokens: int) -> list[int]:
+    """The prompt's first `max_tokens` token ids. Messages go through the model's chat template, as in a server."""
+    if isinstance(prompt, str):
+        return list(tokenizer(prompt, verbose=False)["input_ids"][:max_tokens])
+    if not tokenizer.chat_template:
+        raise MoescopeError("the model has no chat template; give plain prompts in place of messages")
+    try:
+        asks = prompt[-1]["role"] != "assistant"
+        text = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=asks)
+    except Exception as error:  # templates raise what they like
+        raise MoescopeError(printable(f"the model's chat template refuses a prompt: {_first_line(error)}")) from None
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"][:max_tokens])
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -1,0 +1,79 @@
+"""Every token's experts and router entropy, from a transformers model that is run for the purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from moescope.errors import MoescopeError
+from moescope.formats import Routes
+from moescope.hook.engines.transformers.layers import find_layers
+from moescope.hook.recording.entropy import token_entropy
+from moescope.routing.variety import Variety
+
+
+class Tracer:
+    """Runs one prompt at a time, so that no padding passes through a router."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._runner: Any = model
+        self._found = find_layers(model)
+        self.model = self._found.model
+        self._has_logits = all(layer.probe for layer in self._found.layers if layer.visible)
+        self._variety = Variety()
+
+    def routes(self, token_ids: Sequence[int], new_tokens: int = 0) -> Routes:
+        """The routing of a prompt, and of up to `new_tokens` tokens that the model then writes greedily."""
+        inputs = torch.tensor([token_ids], device=self._runner.device)
+        with torch.no_grad(), self._listening() as (chosen, entropies):
+            if new_tokens:
+                # The last token written never passes through the model.
+                options = {"max_new_tokens": new_tokens + 1, "do_sample": False, "num_beams": 1}
+                inputs = self._runner.generate(inputs, attention_mask=torch.ones_like(inputs), **options)[:, :-1]
+            else:
+                self._found.stack(input_ids=inputs, use_cache=False)
+        tokens, layers = inputs.shape[1], len(self.model.layers)
+        ids = np.full((tokens, layers, self.model.top_k), -1, np.int32)
+        entropy = np.zeros((tokens, layers), np.float32)
+        for row, passes in chosen.items():
+            layer = torch.cat(passes).cpu().numpy()
+            if len(layer) != tokens:
+                raise MoescopeError(f"layer {self.model.layers[row]} routed {len(layer)} rows for {tokens} tokens")
+            # Some families number experts that compute nothing after the real ones.
+            ids[:, row, : layer.shape[1]] = np.where((layer >= 0) & (layer < self.model.experts), layer, -1)
+            if self._has_logits:
+                entropy[:, row] = torch.cat(entropies[row]).cpu().numpy()
+        return Routes(ids, entropy if self._has_logits else None, self._variety.firsts(inputs[0].cpu().numpy()))
+
+    @contextmanager
+    def _listening(self) -> Iterator[tuple[dict[int, list[torch.Tensor]], dict[int, list[torch.Tensor]]]]:
+        """Collects each layer's ids [T, k] and entropy [T], pass by pass."""
+        chosen: dict[int, list[torch.Tensor]] = {}
+        entropies: dict[int, list[torch.Tensor]] = {}
+
+        def keep_ids(row: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
+            chosen.setdefault(row, []).append(ids.flatten(end_dim=-2).clone())
+
+        def keep_entropy(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
+            entropies.setdefault(row, []).append(token_entropy(outputs[position], self._found.logits_scoring).flatten())
+
+        with ExitStack() as hooks:
+            for row, layer in enumerate(self._found.layers):
+                if layer.visible:
+                    hooks.enter_context(
+                        layer.experts.register_forward_pre_hook(partial(keep_ids, row), with_kwargs=True)
+                    )
+                    if layer.router and layer.probe:
+                        keep = partial(keep_entropy, row, layer.probe.position)
+                        hooks.enter_context(layer.router.register_forward_hook(keep))
+            try:
+                yield chosen, entropies
+            except torch.OutOfMemoryError:
+                raise MoescopeError("the GPU ran out of memory; lower --max-tokens, or give --device auto") from None

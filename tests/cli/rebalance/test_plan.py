@@ -1,0 +1,228 @@
+import json
+import subprocess
+import time
+
+import numpy as np
+import pytest
+import typer
+import yaml
+from typer.testing import CliRunner
+
+from moescope.cli.rebalance.plan import command
+from moescope.errors import MoescopeError
+from moescope.exchange.writer import RankWriter
+from moescope.routing.placement import Placement
+from moescope.routing.steps import Steps
+from tests.support.agent import eventually, free_port, identity, running_agent
+from tests.support.planners import RIGS, changing_loads
+from tests.support.prometheus import program, prometheus
+
+BEFORE, AFTER = (load.astype(int) for load in changing_loads(layers=3, experts=32, kept=0.5))
+FILES = {"sglang": "plan.json", "vllm": "plan.npz", "trtllm": "plan.yaml"}
+
+
+@pytest.fixture(autouse=True)
+def _loads(tmp_path, monkeypatch):
+    """Layers 2 to 4 of a model with 6 are routed."""
+    monkeypatch.chdir(tmp_path)
+    for name, load in (("before.json", BEFORE), ("after.json", AFTER)):
+        (tmp_path / name).write_text(json.dumps({"logical_count": np.pad(load, ((2, 1), (0, 0))).tolist()}))
+
+
+def run(*arguments):
+    app = typer.Typer()
+    app.command()(command)
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def figures(*arguments):
+    return json.loads(run(*arguments, "--json"))
+
+
+def write_all():
+    for engine, name in FILES.items():
+        run("before.json", "--devices", 4, "--slots", 40, "--format", engine, "-o", name)
+
+
+def test_the_three_formats_hold_one_plan_by_the_models_own_layer_numbers(tmp_path):
+    write_all()
+    (key, rows), *others = json.loads((tmp_path / "plan.json").read_text()).items()
+    assert (key, others, len(rows)) == ("physical_to_logical_map", [], 6)
+    assert rows[0] == rows[1] == rows[5] == [*range(32), *range(8)]
+    load = Placement(np.array(rows[2:5]), 4).device_load(BEFORE)
+    assert load.mean() / load.max(axis=1).mean() > 0.99
+    with np.load("plan.npz") as arrays:
+        found = {name: values.tolist() for name, values in arrays.items()}
+    assert found == {"phys2log": rows[2:5], "layer_ids": [2, 3, 4], "world_size": 4}
+    assert yaml.safe_load((tmp_path / "plan.yaml").read_text()) == {
+        "num_slots": 40,
+        "layer_updates_per_iter": 0,
+        "initial_global_assignments": {2: rows[2], 3: rows[3], 4: rows[4]},
+    }
+
+
+@pytest.mark.parametrize("name", FILES.values())
+def test_any_format_serves_as_the_current_plan(name):
+    write_all()
+    same = figures("before.json", "--devices", 4, "--current", name)
+    assert (same["moves"], same["slots"], same["worthwhile"]) == (0, 40, False)
+    revised, fresh = (figures("after.json", "--devices", 4, "--current", name, *more) for more in ([], ["--fresh"]))
+    assert revised["worthwhile"]
+    assert revised["before"] == fresh["before"] < 0.9 < 0.98 < revised["after"]
+    assert revised["moves"] < fresh["moves"] / 3
+
+
+def test_it_prints_the_gain_the_copies_and_how_to_load_the_file():
+    output = run("before.json", "--devices", 4, "--slots", 40, "-o", "my [plan].json")
+    found = figures("before.json", "--devices", 4, "--slots", 40)
+    assert f"{found['before']:.3f} -> {found['after']:.3f}" in output
+    assert f"{found['moves']} experts" in output
+    assert "Worth applying" in output
+    assert "--init-expert-location 'my [plan].json' --ep-num-redundant-experts 8" in output
+    assert "Not worth it" in run("before.json", "--devices", 4, "--current", "my [plan].json")
+
+
+def test_layers_that_the_load_leaves_out_can_be_named(tmp_path):
+    (tmp_path / "bare.json").write_text(json.dumps(BEFORE.tolist()))
+    write_all()
+    run("bare.json", "--devices", 4, "--slots", 40, "--dense-layers", 2, "--model-layers", 6, "-o", "named.json")
+    assert (tmp_path / "named.json").read_text() == (tmp_path / "plan.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("before.json", "give --devices"),
+        ("before.json --devices 4 -o plan.txt", "give --format"),
+        ("before.json --devices 4 -o before.json", "overwrite"),
+        ("before.json --devices 4 -o missing/plan.json", "No such file"),
+        ("before.json --devices 4 --prometheus x", "one source"),
+        ("before.json --devices 4 --label a=b", "needs --prometheus"),
+        ("before.json --devices 4 --dense-layers -1", "from 0 to"),
+        ("before.json --devices 4 --model-layers 4", "from 5 to"),
+        ("before.json --devices 8 --current plan.npz", "for 4 devices, not 8"),
+        ("before.json --devices 0 --current plan.json", "not for 0 devices"),
+        ("before.json --current plan.npz --dense-layers 1", "lacks layer 5"),
+        ("before.json --devices 4 --current after.json", "not a plan"),
+        ("before.json --devices 4 --current missing.json", "No such file"),
+        ("--devices 4 --prometheus file:///plan.json", "http or https"),
+        ("--devices 4 --prometheus x --over 1h])", "duration"),
+        ("--devices 4 --prometheus x --label a}=b", "not a label's name"),
+    ],
+)
+def test_bad_arguments_name_the_fix(arguments, message):
+    write_all()
+    with pytest.raises(MoescopeError, match=message):
+        run(*arguments.split())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\xff\xfe",
+        b'{"physical_to_logical_map": [[0, 1], [0',
+        b'{"physical_to_logical_map": [[0, 1], [0]]}',
+        b'{"physical_to_logical_map": [[0.5, "x"]]}',
+        b'{"physical_to_logical_map": []}',
+        b'{"a":' * 100_000,
+        b"initial_global_assignments: {x: [0]}",
+        b"initial_global_assignments: [",
+        b"PK\x05\x06" + bytes(18),
+    ],
+    ids=lambda content: repr(content[-24:]),
+)
+def test_a_damaged_plan_gets_one_line_that_names_it(tmp_path, content):
+    (tmp_path / "old").write_bytes(content)
+    with pytest.raises(MoescopeError, match=r"\Aold: [^\n]+\Z"):
+        run("before.json", "--devices", 4, "--current", "old")
+
+
+def test_from_the_live_agent_it_starts_at_the_engines_own_placement(folder):
+    write_all()
+    writer = RankWriter(folder, identity(layers=(2, 3, 4), experts=32))
+    with np.load("plan.npz") as arrays:
+        writer.placement = Placement(arrays["phys2log"], 4)
+    with running_agent(folder) as agent:
+        writer.add(Steps(AFTER[None], AFTER.sum(axis=1)[None] // 2, np.zeros(1, int), np.ones(1, int)))
+        eventually(lambda: writer.publish() or agent.get("/api/v1/load", over="window").is_success)
+        assert figures("--dir", folder.root, "--over", "total") == figures("after.json", "--current", "plan.npz")
+        writer.publish()
+        assert figures("--url", agent.url, "--devices", 8) == figures("after.json", "--devices", 8)
+
+
+def test_from_prometheus_it_adds_up_a_whole_deployment(tmp_path):
+    now, model = int(time.time()), 'my "model" \\ é'
+    pods = [(model, "a", BEFORE), (model, "b", AFTER), ("other", "c", AFTER[:, ::-1])]
+    lines = [
+        f'moe_expert_routes_total{{model={json.dumps(name, ensure_ascii=False)},engine="vllm",pod="{pod}",'
+        f'layer="{layer + 2}",expert="{expert}"}} {routes * count} {now - age}'
+        for name, pod, load in pods
+        for (layer, expert), routes in np.ndenumerate(load)
+        for age, count in ((300, 0), (240, 1), (180, 0), (120, 1))  # with a restart in the middle
+    ]
+    (tmp_path / "history").write_text("\n".join([*lines, "# EOF\n"]))
+    blocks = [program("promtool"), "tsdb", "create-blocks-from", "openmetrics", "history", "tsdb"]
+    subprocess.run(blocks, check=True, capture_output=True)
+    (tmp_path / "sum.json").write_text(json.dumps((BEFORE + AFTER).tolist()))
+    with prometheus(tmp_path, []) as query:
+        source = "--prometheus", query.url, "--devices", 4
+        for more, file in (([], "sum.json"), (["--label", "pod=b"], "after.json")):
+            found, expected = figures(*source, "--model", model, *more), figures(file, "--devices", 4)
+            assert found["layers"] == [2, 3, 4]
+            assert (found["before"], found["after"]) == pytest.approx((expected["before"], expected["after"]))
+        with pytest.raises(MoescopeError, match="several models"):
+            run(*source)
+        with pytest.raises(MoescopeError, match="/metrics/experts"):
+            run(*source, "--over", "1m")
+        with pytest.raises(MoescopeError, match="answered 404"):
+            run("--prometheus", f"{query.url}/wrong", "--devices", 4)
+
+
+def test_a_password_stays_out_of_messages():
+    with pytest.raises(MoescopeError, match="no Prometheus answers") as caught:
+        run("--prometheus", f"http://me:secret@127.0.0.1:{free_port()}", "--devices", 4)
+    assert "secret" not in str(caught.value)
+
+
+LOADERS = {
+    "vllm": """
+from vllm.distributed.eplb.initial_placement import load
+plan = load("plan.npz")
+assert plan.num_redundant_experts(32, 4) == 8
+rows = [plan.row(layer, 32, 40, 4).tolist() for layer in (2, 3, 4)]
+""",
+    # Only the server's settings are stood in for.
+    "sglang": """
+from types import SimpleNamespace as Settings
+from unittest.mock import patch
+from sglang.srt.eplb import expert_location as location
+moe = Settings(init_expert_location="plan.json", ep_num_redundant_experts=8, ep_dispatch_algorithm=None,
+               moe_a2a_backend="none")
+parallel = Settings(ep_size=4, nnodes=1, elastic_ep_initial_size=None)
+shape = location.ModelConfigForExpertLocation(num_layers=6, num_logical_experts=32)
+with patch.multiple(location, get_exec=lambda: Settings(moe=moe), get_parallel=lambda: parallel,
+                    get_device=lambda: Settings(device="cpu")):
+    with patch.object(location.ModelConfigForExpertLocation, "from_model_config", return_value=shape):
+        loaded = location.compute_initial_expert_location_metadata(None, 0)
+assert (loaded.num_layers, loaded.num_logical_experts, loaded.num_local_physical_experts) == (6, 32, 10)
+rows = loaded.physical_to_logical_map[2:5].tolist()
+""",
+}
+
+
+@pytest.mark.rig
+@pytest.mark.parametrize("engine", LOADERS)
+def test_the_engines_own_loader_accepts_the_file(engine):
+    if not (activate := RIGS / engine / "activate").exists():
+        pytest.skip(f"no rig for {engine}")
+    write_all()
+    script = f"{LOADERS[engine]}\nprint(rows)"
+    loader = subprocess.run(
+        ["bash", "-c", '. "$0" && python -c "$1"', activate, script], capture_output=True, text=True
+    )
+    assert loader.returncode == 0, loader.stderr
+    with np.load("plan.npz") as arrays:
+        assert json.loads(loader.stdout.splitlines()[-1]) == arrays["phys2log"].tolist()

@@ -1,0 +1,111 @@
+import multiprocessing
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from moescope.exchange.reader import Reader
+from moescope.hook.recording.entropy import Sampler
+from moescope.hook.recording.recorder import Recorder
+from moescope.routing.placement import Placement
+from moescope.routing.steps import DECODE
+from tests.support.agent import eventually, identity
+from tests.support.models import published
+
+CPU = torch.device("cpu")
+
+
+def record(recorder, ids, **known):
+    recorder.end(recorder.begin(len(ids[0])), DECODE, ids, **known)
+
+
+@pytest.mark.parametrize("tokens", [3, 50_000])
+def test_ids_out_of_range_are_discarded(folder, tokens):
+    ids = torch.randint(8, (2, tokens, 2))
+    ids[0, 0], ids[1, 1, 0], ids[1, 2, 1] = -1, 8, 10**12
+    recorder = Recorder(identity(), CPU, folder)
+    record(recorder, list(ids))
+    recorder.close()
+    totals = published(folder)[0].totals
+    expected = [np.bincount(layer[(layer >= 0) & (layer < 8)], minlength=8) for layer in ids.numpy()]
+    np.testing.assert_array_equal(totals.counts, expected)
+    assert totals.tokens.tolist() == [tokens - 1, tokens]
+
+
+def test_a_full_ring_loses_detail_and_no_count(folder):
+    recorder, ids = Recorder(identity(), CPU, folder), torch.randint(8, (1000, 2, 3, 2))
+    with recorder._publisher._busy:  # The thread is kept from emptying the ring.
+        for step in ids:
+            record(recorder, step, scheduled=3)
+    recorder.close()
+    (update,) = Reader(folder).poll().updates
+    passes = np.concatenate([batch.steps.passes for batch in update.batches])
+    assert passes.sum() == 1000 > len(passes)
+    assert update.state.totals.scheduled.tolist() == [3000, 3000]
+    np.testing.assert_array_equal(update.state.totals.counts, [np.bincount(ids[:, row].flatten()) for row in (0, 1)])
+
+
+def test_counts_survive_the_wrap_of_the_devices_counters(folder):
+    recorder = Recorder(identity(), CPU, folder)
+    recorder._ring.counts.fill_(2**31 - 2)
+    recorder._ring._taken.fill(2**31 - 2)
+    record(recorder, torch.zeros(2, 5, 2, dtype=torch.long))
+    recorder.close()
+    assert published(folder)[0].totals.counts[:, 0].tolist() == [10, 10]
+
+
+def test_an_idle_engine_publishes_its_last_step_by_itself(folder):
+    recorder = Recorder(identity(), CPU, folder)
+    record(recorder, torch.randint(8, (2, 5, 2)))
+    eventually(lambda: [state.totals.tokens[0] for state in published(folder)] == [5])
+    recorder.close()
+
+
+def test_physical_ids_follow_the_placement_of_their_time(folder):
+    recorder = Recorder(identity(layers=[0], experts=3, top_k=1, home=0), CPU, folder, slots=4)
+    for slots in ([0, 1, 2, 0], [2, 1, 0, 1]):
+        recorder.place(Placement(np.array([slots]), devices=2))
+        record(recorder, torch.tensor([[[0], [3], [3]]]))
+    recorder.close()
+    totals = published(folder)[0].totals
+    assert totals.counts.tolist() == [[3, 2, 1]]
+    assert (totals.device_routes.tolist(), totals.remote[0]) == ([[2, 4]], 4)
+
+
+def test_a_layer_that_misses_steps_is_reported_once_and_has_no_tokens(folder, caplog):
+    recorder = Recorder(identity(), CPU, folder, remedy="Turn the fused kernel off.")
+    for _ in range(2):
+        record(recorder, [torch.randint(8, (5, 2)), None], scheduled=5)
+        recorder.flush()
+    recorder.close()
+    (state,) = published(folder)
+    assert (state.totals.tokens.tolist(), state.totals.scheduled.tolist()) == ([10, 0], [10, 10])
+    assert state.reports["unseen"]["layers"] == [1]
+    assert caplog.text.count("Turn the fused kernel off.") == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_counts_its_own_steps_and_not_its_parents(folder):
+    recorder = Recorder(identity(), CPU, folder)
+    record(recorder, torch.randint(8, (2, 5, 2)))
+    child = multiprocessing.get_context("fork").Process(target=record, args=(recorder, torch.randint(8, (2, 3, 2))))
+    child.start()
+    child.join(60)
+    recorder.flush()
+    assert not folder.has_ended(recorder.instance)
+    recorder.close()
+    assert [state.totals.tokens[0] for state in published(folder)] == [5, 3]
+
+
+def test_closing_stops_the_thread(folder):
+    before = set(threading.enumerate())
+    Recorder(identity(), CPU, folder).close()
+    eventually(lambda: set(threading.enumerate()) <= before)
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 64, 300, 4096])
+def test_samples_stand_for_all_tokens_whatever_the_size_of_a_step(tokens):
+    sampler = Sampler(256)
+    samples = filter(None, (sampler.pick(tokens) for _ in range(4000)))
+    assert sum(len(range(tokens)[rows]) * weight for rows, weight in samples) == pytest.approx(4000 * tokens, rel=0.01)
