@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from moescope.errors import MoescopeError
-from moescope.exchange.tuning import Inbox
+from moescope.exchange.tuning import ScheduleReader
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.steering.router import Steering
-from moescope.hook.steering.tuner import Pilot
+from moescope.hook.steering.tuner import Tuner
 from moescope.routing.steps import PREFILL
 from tests.support.agent import identity
 from tests.support.control import Loop
@@ -26,14 +26,14 @@ class Ranks(Loop):
     def __init__(self, folder, stages, armed=True, first=0, ranks=None, **flags):
         super().__init__(folder, None, flags)
         self.capacity, self.number, self.deaf = 1.0, 0, set()
-        self.recorders, self.pilots = [], []
+        self.recorders, self.tuners = [], []
         for rank, layers in enumerate(stages, first):
             recorder = Recorder(identity(layers, rank=rank, ranks=ranks or len(stages)), CPU, folder, drops=True)
             steering = Steering(recorder.identity.model, CPU, select) if armed else None
             self.recorders.append(recorder)
-            self.pilots.append(Pilot(recorder, steering, select=select, knobs={"capacity_factor": self.set_capacity}))
+            self.tuners.append(Tuner(recorder, steering, select=select, knobs={"capacity_factor": self.set_capacity}))
         self.set_capacity(None)
-        self.inbox = Inbox(folder, "vllm", "test")
+        self.inbox = ScheduleReader(folder, "vllm", "test")
         self.handle = SimpleNamespace(flush=lambda: [recorder.flush() for recorder in self.recorders])
         self.tick()
 
@@ -44,10 +44,10 @@ class Ranks(Loop):
     def step(self, times=1):
         for _ in range(times):
             self.number += 1
-            directive = self.inbox.poll()
-            for rank, (recorder, pilot) in enumerate(zip(self.recorders, self.pilots, strict=True)):
-                if directive and rank not in self.deaf:
-                    pilot.apply(directive, self.number)
+            update = self.inbox.poll()
+            for rank, (recorder, tuner) in enumerate(zip(self.recorders, self.tuners, strict=True)):
+                if update and rank not in self.deaf:
+                    tuner.apply(update, self.number)
                 logits = torch.randn(len(recorder.identity.model.layers), 512, 8, generator=self.random)
                 logits[..., 0] += 2
                 ids = select(0, logits)[1]
@@ -70,7 +70,7 @@ def test_success_needs_every_rank(ranks):
     loop = ranks((0, 1), (2, 3))
     loop.deaf = {1}
     job = loop.ask(tau=2)
-    loop.until(lambda: loop.pilots[0].tuning.actions)
+    loop.until(lambda: loop.tuners[0].tuning.actions)
     loop.step(2)
     assert (job.state, loop.status["in_force"]) == ("pending", [])
     loop.deaf = set()
@@ -96,7 +96,7 @@ def test_orders_that_the_engine_distrusts_fail_with_its_reason(ranks, folder):
     loop = ranks((0, 1))
     folder.agent.chmod(0o777)
     assert "other users can write" in loop.do(tau=2).error
-    assert not loop.pilots[0].tuning.actions
+    assert not loop.tuners[0].tuning.actions
 
 
 def test_capacity_rises_in_steps_until_few_routes_drop(ranks):

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from moescope.exchange.tuning import Inbox, Orders, Trial, orders_path, write_orders
+from moescope.exchange.tuning import DryRun, Schedule, ScheduleReader, schedule_path, write_schedule
 from moescope.routing.tuning import Tuning
 from tests.support.agent import eventually
 
@@ -16,32 +16,32 @@ HOT = Tuning((0, 2), np.array([2, 1], np.float32), np.eye(2, 4, dtype=np.float32
 @pytest.fixture
 def path(folder):
     folder.create_for_agent()
-    return orders_path(folder, "vllm", "org/model")
+    return schedule_path(folder, "vllm", "org/model")
 
 
 @pytest.fixture
 def inbox(folder, path):
-    inbox = Inbox(folder, "vllm", "org/model")
+    inbox = ScheduleReader(folder, "vllm", "org/model")
     yield inbox
     inbox.close()
 
 
 def test_orders_arrive_whole_and_once(inbox, path):
     assert inbox.poll() is None
-    write_orders(path, Orders("a", ((HOT, math.inf),), Trial("t", (Tuning(), HOT), 64, math.inf)))
-    directive = pickle.loads(pickle.dumps(eventually(inbox.poll)))
-    assert (directive.id, directive.tuning.digest, directive.reroutes) == ("a", HOT.digest, True)
-    assert [candidate.digest for candidate in directive.trial.candidates] == ["", HOT.digest]
-    write_orders(path, Orders("a", ((HOT, time.monotonic() + 600),)))  # A renewal is no news.
+    write_schedule(path, Schedule("a", ((HOT, math.inf),), DryRun("t", (Tuning(), HOT), 64, math.inf)))
+    update = pickle.loads(pickle.dumps(eventually(inbox.poll)))
+    assert (update.id, update.tuning.digest, update.reroutes) == ("a", HOT.digest, True)
+    assert [candidate.digest for candidate in update.trial.candidates] == ["", HOT.digest]
+    write_schedule(path, Schedule("a", ((HOT, time.monotonic() + 600),)))  # A renewal is no news.
     time.sleep(0.3)
     assert inbox.poll() is None
-    write_orders(path, Orders("b", ((HOT.without("cache_size"), math.inf),)))
+    write_schedule(path, Schedule("b", ((HOT.without("cache_size"), math.inf),)))
     assert not eventually(inbox.poll).reroutes
 
 
 def test_stages_run_out_with_no_word_from_the_agent(inbox, path, monkeypatch):
     now = time.monotonic()
-    write_orders(path, Orders("a", ((HOT, now + 1000), (HOT.only("tau"), now + 2000))))
+    write_schedule(path, Schedule("a", ((HOT, now + 1000), (HOT.only("tau"), now + 2000))))
     assert eventually(inbox.poll).tuning.actions == ("tau", "bias", "cache_size")
     path.unlink()
     monkeypatch.setattr(time, "monotonic", lambda: now + 1001)
@@ -53,8 +53,8 @@ def test_stages_run_out_with_no_word_from_the_agent(inbox, path, monkeypatch):
 
 def test_orders_from_before_the_engine_started_are_ignored(folder, path):
     since = time.monotonic()
-    write_orders(path, Orders("a", ((HOT, math.inf),)))
-    late, early = Inbox(folder, "vllm", "org/model"), Inbox(folder, "vllm", "org/model", since=since)
+    write_schedule(path, Schedule("a", ((HOT, math.inf),)))
+    late, early = ScheduleReader(folder, "vllm", "org/model"), ScheduleReader(folder, "vllm", "org/model", since=since)
     assert eventually(early.poll).id == "a"
     time.sleep(0.2)
     assert late.poll() is None
@@ -62,24 +62,24 @@ def test_orders_from_before_the_engine_started_are_ignored(folder, path):
 
 def test_a_folder_that_others_can_write_is_not_obeyed(inbox, path):
     path.parent.chmod(0o777)
-    write_orders(path, Orders("a", ((HOT, math.inf),)))
-    directive = eventually(inbox.poll)
-    assert (directive.tuning.actions, "other users can write" in directive.problem) == ((), True)
+    write_schedule(path, Schedule("a", ((HOT, math.inf),)))
+    update = eventually(inbox.poll)
+    assert (update.tuning.actions, "other users can write" in update.problem) == ((), True)
     path.parent.chmod(0o755)
-    write_orders(path, Orders("b", ((HOT, math.inf),)))
+    write_schedule(path, Schedule("b", ((HOT, math.inf),)))
     assert eventually(lambda: (found := inbox.poll()) and found.id == "b" and found).problem == ""
 
 
 def test_only_the_named_user_is_obeyed(inbox, path, monkeypatch):
     monkeypatch.setenv("MOESCOPE_AGENT_UID", str(os.getuid() + 1))
-    write_orders(path, Orders("a", ((HOT, math.inf),)))
-    directive = eventually(inbox.poll)
-    assert (directive.tuning.actions, "agent's user" in directive.problem) == ((), True)
+    write_schedule(path, Schedule("a", ((HOT, math.inf),)))
+    update = eventually(inbox.poll)
+    assert (update.tuning.actions, "agent's user" in update.problem) == ((), True)
 
 
 def test_a_damaged_file_leaves_the_last_good_orders(inbox, path):
-    write_orders(path, Orders("a", ((HOT, math.inf),)))
+    write_schedule(path, Schedule("a", ((HOT, math.inf),)))
     eventually(inbox.poll)
     path.write_bytes(path.read_bytes()[:-9])
-    directive = eventually(inbox.poll)
-    assert (directive.tuning.digest, directive.reroutes, "damaged" in directive.problem) == (HOT.digest, False, True)
+    update = eventually(inbox.poll)
+    assert (update.tuning.digest, update.reroutes, "damaged" in update.problem) == (HOT.digest, False, True)

@@ -8,7 +8,7 @@ import pytest
 
 from moescope.errors import MoescopeError
 from moescope.formats import open_routing, write_load
-from moescope.health.engine import Health
+from moescope.health.engine import EngineHealth
 from moescope.settings.agent import Settings
 from moescope.settings.conditions import ConditionSettings
 from tests.support.traffic import Router, collapsed, silenced, write_stream
@@ -23,7 +23,7 @@ RETRAINED = replace(MODEL, digests=("b",) * 4)
 class Watch:
     def __init__(self, state, model=MODEL, **settings):
         self.settings, self.now = Settings(**settings), 0.0
-        self.health = Health(model, lambda: self.settings, state)
+        self.health = EngineHealth(model, lambda: self.settings, state)
 
     def feed(self, stream):
         for block in stream.blocks(512):

@@ -16,7 +16,7 @@ import moescope
 from moescope.exchange.folder import Folder
 from moescope.exchange.frames import read_frame
 from moescope.exchange.rank import RankState
-from moescope.exchange.tuning import Orders, orders_path, write_orders
+from moescope.exchange.tuning import Schedule, schedule_path, write_schedule
 from moescope.routing.tuning import Tuning
 
 WIDTH = 16
@@ -58,7 +58,7 @@ def run(model, seed=0, **options):
 
 def state(handle):
     handle.flush()
-    recorder = handle.watch.recorder
+    recorder = handle.hook.recorder
     return RankState.of(*read_frame(recorder.folder.state(recorder.instance)))
 
 
@@ -69,10 +69,10 @@ def seen(handle):
 
 
 def steer(handle, model, tuning):
-    recorder, name = handle.watch.recorder, str(time.monotonic())
+    recorder, name = handle.hook.recorder, str(time.monotonic())
     recorder.folder.create_for_agent()
-    path = orders_path(recorder.folder, "deepspeed", recorder.identity.model.name)
-    write_orders(path, Orders(name, ((tuning, math.inf),)))
+    path = schedule_path(recorder.folder, "deepspeed", recorder.identity.model.name)
+    write_schedule(path, Schedule(name, ((tuning, math.inf),)))
     while state(handle).reports["steering"]["orders"] != name:
         run(model)
     return state(handle).reports

@@ -30,10 +30,10 @@ from torch.utils._pytree import tree_leaves
 
 from moescope.exchange.frames import read_frame
 from moescope.exchange.rank import RankState
-from moescope.exchange.tuning import Directive
+from moescope.exchange.tuning import TuningUpdate
 from moescope.hook.engines.sglang import plugin
-from moescope.hook.engines.sglang.hook import Watch
-from moescope.hook.engines.sglang.layers import Layer
+from moescope.hook.engines.sglang.hook import SglangHook
+from moescope.hook.engines.sglang.layers import SglangLayer
 from moescope.routing.tuning import Tuning
 
 EXPERTS, TOP_K = 8, 2
@@ -76,8 +76,8 @@ class Rank:
             moe_runner_config=SimpleNamespace(is_gated=True),
         )  # fmt: skip
         self.runner = SimpleNamespace(device="cpu", model=experts, model_config=CONFIG, forward_pass_id=0)
-        layers = [Layer(router.layer_id, experts, router, None) for router in self.routers]
-        self.watch = plugin._watch = Watch(self.runner, layers)
+        layers = [SglangLayer(router.layer_id, experts, router, None) for router in self.routers]
+        self.hook = plugin._hook = SglangHook(self.runner, layers)
 
     def layers(self, logits, real=None):
         first, second = self.routers
@@ -116,7 +116,7 @@ class Rank:
         return replay
 
     def state(self):
-        return published(self.watch.recorder)
+        return published(self.hook.recorder)
 
 
 def published(recorder):
@@ -271,7 +271,7 @@ def a_fused_kernel_stays_in_use_and_shows_in_the_coverage():
 def an_error_stops_the_recording_and_not_the_engine():
     with ranked():
         rank = Rank()
-        rank.watch._staging.ids = None
+        rank.hook._staging.ids = None
         weights = rank.step(9, lambda: rank.layers(REAL[:9]))[0]
         assert torch.allclose(weights.sort().values, REAL[:9].topk(TOP_K).values.softmax(-1).sort().values)
         assert "error" in rank.state().reports
@@ -287,18 +287,18 @@ def armed(number):
 
 def steering_waits_for_every_rank_and_then_reaches_a_graph_that_was_captured_neutral():
     bias = torch.linspace(-1, 1, EXPERTS)
-    steer = Directive("1", Tuning((3,), np.array([0.5]), bias[None].numpy()))
+    steer = TuningUpdate("1", Tuning((3,), np.array([0.5]), bias[None].numpy()))
     alone = armed(0)
-    alone.watch.helm.start(0)
-    alone.watch.helm.apply(steer)
+    alone.hook.steering.start(0)
+    alone.hook.steering.apply(steer)
     assert "every node" in alone.state().reports["steering"]["error"]
 
     with ranked(1, 2, all_to_all=True):
         plain, rank = Rank(2, shared=1).layers(REAL[:16]), armed(1)
         graph = rank.graph(REAL[:16] * 0)
-    rank.watch.helm.start(0)
+    rank.hook.steering.start(0)
     assert all(map(torch.equal, plain, graph(REAL[:16])))
-    rank.watch.helm.apply(steer)
+    rank.hook.steering.apply(steer)
     first, second = graph(REAL[:16])
     weights = (REAL[:16] * 2).gather(1, (REAL[:16] * 2 + bias).topk(TOP_K).indices).softmax(-1)
     assert torch.allclose(first[:, :TOP_K].sort().values, weights.sort().values, atol=1e-5)
@@ -307,10 +307,10 @@ def steering_waits_for_every_rank_and_then_reaches_a_graph_that_was_captured_neu
 
 def an_unknown_version_shows_as_no_coverage():
     plugin.HOOKS["renamed.Away.method"] = None
-    plugin._watch, runner = None, SimpleNamespace(model_config=CONFIG)
+    plugin._hook, runner = None, SimpleNamespace(model_config=CONFIG)
     assert plugin._initialize(lambda runner: "loaded", runner) == "loaded"
     assert plugin._forward(lambda runner, batch: "ran", runner, SimpleNamespace(input_ids=range(7))) == "ran"
-    state = published(plugin._blind.recorder)
+    state = published(plugin._unwatched.recorder)
     assert (state.totals.tokens.tolist(), state.totals.scheduled.tolist()) == ([0, 0], [7, 7])
     assert "renamed.Away.method" in state.reports["unseen"]["remedy"]
 

@@ -14,7 +14,7 @@ from moescope.errors import MoescopeError, printable
 from moescope.exchange.folder import Folder
 
 if TYPE_CHECKING:
-    from moescope.doctor.finding import Finding
+    from moescope.doctor.diagnosis import Diagnosis
 
 
 def command(
@@ -32,9 +32,9 @@ def command(
     raise typer.Exit(1 if faults else 0)
 
 
-def _findings(dir: Path | None, url: str | None, pid: int | None) -> Iterator[Finding]:
+def _findings(dir: Path | None, url: str | None, pid: int | None) -> Iterator[Diagnosis]:
     from moescope.doctor.agent import check_nvml, check_status
-    from moescope.doctor.finding import Finding
+    from moescope.doctor.diagnosis import Diagnosis
     from moescope.doctor.folder import check_folder
     from moescope.doctor.processes import check_processes
 
@@ -42,10 +42,10 @@ def _findings(dir: Path | None, url: str | None, pid: int | None) -> Iterator[Fi
     try:
         client = Client.find(dir, url)
         status = client.call("GET", "/api/v1/status", timeout=10)
-        agent = Finding("ok", "agent", f"it answers at {client.url}")
+        agent = Diagnosis("ok", "agent", f"it answers at {client.url}")
     except MoescopeError as error:
         start = shlex.join(["moescope", "agent", "--dir", str(folder.root)])
-        agent = Finding("fault", "agent", str(error).partition("; ")[0], "Check --url." if url else f"Run {start}")
+        agent = Diagnosis("fault", "agent", str(error).partition("; ")[0], "Check --url." if url else f"Run {start}")
     local = url is None or dir is not None or pid is not None  # An agent elsewhere has another machine's folder.
     if local:
         if dir is None and status and not folder.root.exists():  # The agent at the default address knows better.
@@ -54,7 +54,7 @@ def _findings(dir: Path | None, url: str | None, pid: int | None) -> Iterator[Fi
         for finding in check_processes(folder, pid):
             # A machine may run other servers too, which are no fault if the one that was meant shows up.
             bystander = finding.level == "fault" and pid is None and status and any(e["up"] for e in status["engines"])
-            yield Finding("note", finding.topic, finding.text, finding.remedy) if bystander else finding
+            yield Diagnosis("note", finding.topic, finding.text, finding.remedy) if bystander else finding
     yield agent
     if status:
         yield from check_status(status)

@@ -43,7 +43,7 @@ def command(
     """Say whether the routing in a file is healthy, what changed, and what to do."""
     from moescope.formats.recording import replacing
     from moescope.report.document import report
-    from moescope.report.scan import Options
+    from moescope.report.scan import ScanOptions
     from moescope.settings.agent import load_settings
 
     if (
@@ -54,7 +54,7 @@ def command(
         raise MoescopeError("--html would overwrite the input; name another file")
     settings = load_settings({"profile": profile}, config)
     devices = devices or settings.what_if_devices or None
-    options = Options(settings.profile, settings.conditions, settings.capacity_factor, step_tokens, devices)
+    options = ScanOptions(settings.profile, settings.conditions, settings.capacity_factor, step_tokens, devices)
     document = report(file, options, baseline, experts=experts, top_k=top_k)
     if as_json:
         typer.echo(json.dumps(document))

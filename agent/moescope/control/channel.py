@@ -10,7 +10,7 @@ from contextlib import suppress
 from moescope.control.changes import Change, combined, load_changes, save_changes, stages, standing
 from moescope.control.journal import Journal
 from moescope.errors import MoescopeError
-from moescope.exchange.tuning import Answer, Orders, Trial, orders_path, write_orders
+from moescope.exchange.tuning import DryRun, Schedule, TuningReport, schedule_path, write_schedule
 from moescope.monitor.engine import Engine
 from moescope.routing.tally import Tally
 from moescope.routing.tuning import ROUTER_ACTIONS, Tuning
@@ -26,12 +26,12 @@ class Link:
     def __init__(self, engine: Engine, settings: Callable[[], Settings], journal: Journal) -> None:
         self.engine = engine
         self.settings = settings
-        self.answers: list[Answer | None] = []  # of the running ranks
+        self.answers: list[TuningReport | None] = []  # of the running ranks
         self.wanted = Tuning()
-        self.trial: Trial | None = None
+        self.trial: DryRun | None = None
         self.active = False  # there are or were orders, so the engine may hold settings that are not its own
         self._journal = journal
-        self._path = orders_path(settings().folder, engine.key[1], engine.key[0])
+        self._path = schedule_path(settings().folder, engine.key[1], engine.key[0])
         self._id = self._failed = self._unwritten = ""
         self._written = -1e9
         self._ranks: set[str] | None = None
@@ -89,7 +89,7 @@ class Link:
         if gone:
             self._send()
 
-    def ask(self, trial: Trial | None) -> None:
+    def ask(self, trial: DryRun | None) -> None:
         self.trial = trial
         self._send()
 
@@ -102,7 +102,7 @@ class Link:
         return window if window.tokens.any() and time.monotonic() - changed > whole else self.engine.totals() - totals
 
     def tick(self, now: float) -> None:
-        self.answers = [Answer.of(state.reports.get("steering")) for state in self.engine.ranks]
+        self.answers = [TuningReport.of(state.reports.get("steering")) for state in self.engine.ranks]
         self.drop([change for change in self.changes if now >= change.expires], "lapsed", "its time is up")
         if not self.refusal(""):
             self._follow_engine()
@@ -194,7 +194,7 @@ class Link:
         self._written = time.monotonic()
         ahead = stages(self.changes, self.engine.model, self._written + self.settings().controller.lease_seconds)
         try:
-            write_orders(self._path, Orders(self._id, ahead, self.trial))
+            write_schedule(self._path, Schedule(self._id, ahead, self.trial))
             self._unwritten = ""
         except OSError as error:
             self._unwritten = f"the agent cannot write to {self._path.parent}: {error.strerror}"

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from moescope.control.changes import Change
 from moescope.control.channel import Link
 from moescope.errors import MoescopeError
-from moescope.exchange.tuning import Trial
+from moescope.exchange.tuning import DryRun
 from moescope.routing.measures import Measures, layer_mean, ratio
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
@@ -68,7 +68,7 @@ def dry_run(link: Link, candidates: Sequence[Tuning], patience: float = SAMPLE_S
     if window.tokens.max() > 1024 and not window.sampled.any():
         raise MoescopeError("the engine does not show its router's logits, so nothing can be tried dry")
     routers = tuple(candidate.only(*ROUTER_ACTIONS) for candidate in candidates)
-    trial = Trial(secrets.token_hex(8), routers, link.settings().controller.sample_tokens, patience)
+    trial = DryRun(secrets.token_hex(8), routers, link.settings().controller.sample_tokens, patience)
     deadline = time.monotonic() + GIVE_UP_SECONDS
     try:
         while time.monotonic() < deadline:

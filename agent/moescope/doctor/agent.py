@@ -8,7 +8,7 @@ from typing import Any
 
 from moescope import __version__
 from moescope.collectors.nvml.device import device_count
-from moescope.doctor.finding import Finding
+from moescope.doctor.diagnosis import Diagnosis
 from moescope.errors import MoescopeError
 
 TESTED = {"vllm": "0.36", "sglang": "1.0", "deepspeed": "0.20", "transformers": "5"}
@@ -22,34 +22,34 @@ _NO_ENGINE = (
 )
 
 
-def check_status(status: dict[str, Any]) -> Iterator[Finding]:
+def check_status(status: dict[str, Any]) -> Iterator[Diagnosis]:
     """`status` is the answer of /api/v1/status."""
     if status["version"] != __version__:
-        yield Finding("note", "agent", f"it is moescope {status['version']}, and this command is {__version__}")
+        yield Diagnosis("note", "agent", f"it is moescope {status['version']}, and this command is {__version__}")
     for problem in status["problems"]:
-        yield Finding("fault", "agent", problem)
+        yield Diagnosis("fault", "agent", problem)
     engines = status["engines"]
     if not engines:
-        yield Finding("fault", "engine", f"none has published to {status['dir']}", _NO_ENGINE)
+        yield Diagnosis("fault", "engine", f"none has published to {status['dir']}", _NO_ENGINE)
     live = [engine for engine in engines if engine["ranks"] or engine["kind"] == "replay"]
     for engine in live or engines:  # One that has ended matters only if no other took its place.
         yield from _check_engine(engine)
     if problem := status["gpu_problem"]:
         uses_gpus = any(rank["gpus"] for engine in engines for rank in engine["ranks"])
-        yield Finding("fault" if uses_gpus else "note", "nvml", problem, "Only the GPU metrics are affected.")
+        yield Diagnosis("fault" if uses_gpus else "note", "nvml", problem, "Only the GPU metrics are affected.")
     else:
-        yield Finding("ok", "nvml", f"GPUs that the agent reads: {len(status['gpus'])}")
+        yield Diagnosis("ok", "nvml", f"GPUs that the agent reads: {len(status['gpus'])}")
 
 
-def check_nvml() -> Finding:
+def check_nvml() -> Diagnosis:
     """From here, for want of an agent. NVML can hang, so a thread asks it."""
-    answers = [Finding("fault", "nvml", "NVML does not answer", "Look for a lost GPU with nvidia-smi and dmesg.")]
+    answers = [Diagnosis("fault", "nvml", "NVML does not answer", "Look for a lost GPU with nvidia-smi and dmesg.")]
 
     def ask() -> None:
         try:
-            answers.append(Finding("ok", "nvml", f"GPUs in sight: {device_count()}"))
+            answers.append(Diagnosis("ok", "nvml", f"GPUs in sight: {device_count()}"))
         except MoescopeError as error:
-            answers.append(Finding("note", "nvml", str(error), "Only the GPU metrics are affected."))
+            answers.append(Diagnosis("note", "nvml", str(error), "Only the GPU metrics are affected."))
 
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
@@ -57,37 +57,37 @@ def check_nvml() -> Finding:
     return answers[-1]
 
 
-def _check_engine(engine: dict[str, Any]) -> Iterator[Finding]:
+def _check_engine(engine: dict[str, Any]) -> Iterator[Diagnosis]:
     name, ranks, kind = f"{engine['model']} on {engine['engine']}", engine["ranks"], engine["kind"]
     if kind == "replay":
-        yield Finding("ok", "engine", f"{name} is a replayed trace")
+        yield Diagnosis("ok", "engine", f"{name} is a replayed trace")
         return
     if not ranks:
         remedy = "Start it again, with the same MOESCOPE_DIR."
-        yield Finding("fault", "engine", f"{name} ended {engine['age_seconds']:.0f} s ago", remedy)
+        yield Diagnosis("fault", "engine", f"{name} ended {engine['age_seconds']:.0f} s ago", remedy)
         return
     yield _liveness(name, engine)
     if kind in TESTED and not f"{engine['version']}.".startswith(f"{TESTED[kind]}."):
-        yield Finding(
+        yield Diagnosis(
             "note", "versions", f"{name} is {kind} {engine['version']}; moescope is tested with {TESTED[kind]}"
         )
     if engine["partial"]:
         remedy = "Prometheus adds up the pods. If there is only one, some ranks lack the plugin or MOESCOPE_DIR."
-        yield Finding("note", "engine", f"only some ranks of {name} publish here", remedy)
+        yield Diagnosis("note", "engine", f"only some ranks of {name} publish here", remedy)
     yield from _check_coverage(name, engine)
 
 
-def _liveness(name: str, engine: dict[str, Any]) -> Finding:
+def _liveness(name: str, engine: dict[str, Any]) -> Diagnosis:
     if failed := next((rank for rank in engine["ranks"] if rank["error"]), None):
         text = f"rank {failed['rank']} of {name} has stopped recording: {failed['error']}"
-        return Finding("fault", "engine", text, "It serves on, and its log has the traceback. Restart it to record.")
+        return Diagnosis("fault", "engine", text, "It serves on, and its log has the traceback. Restart it to record.")
     if not engine["up"]:
         remedy = "See whether it has died or hangs, and whether it can still write to the folder."
-        return Finding("fault", "engine", f"a rank of {name} is gone or silent", remedy)
-    return Finding("ok", "engine", f"{name} is up; ranks here: {len(engine['ranks'])}")
+        return Diagnosis("fault", "engine", f"a rank of {name} is gone or silent", remedy)
+    return Diagnosis("ok", "engine", f"{name} is up; ranks here: {len(engine['ranks'])}")
 
 
-def _check_coverage(name: str, engine: dict[str, Any]) -> Iterator[Finding]:
+def _check_coverage(name: str, engine: dict[str, Any]) -> Iterator[Diagnosis]:
     reports = [rank["unseen"] for rank in engine["ranks"] if rank["unseen"]]
     shares = dict(zip(engine["layers"], engine["by_layer"]["coverage"], strict=True))
     known = {layer: share for layer, share in shares.items() if share is not None}
@@ -98,11 +98,13 @@ def _check_coverage(name: str, engine: dict[str, Any]) -> Iterator[Finding]:
         remedy = (
             " ".join(dict.fromkeys(report["remedy"] for report in reports)) or "A fused kernel may bypass the hook."
         )
-        yield Finding("fault", "coverage", f"the hook misses tokens in layers {sorted(missed)} of {name}", remedy)
+        yield Diagnosis("fault", "coverage", f"the hook misses tokens in layers {sorted(missed)} of {name}", remedy)
     elif any(action["action"] == "paused" for action in engine["control"].get("in_force", ())):
-        yield Finding("fault", "coverage", f"the hook in {name} is paused", "Run `rebalance --reset`.")
+        yield Diagnosis("fault", "coverage", f"the hook in {name} is paused", "Run `rebalance --reset`.")
     elif not known:
         remedy = "Send it a request. Warm-up, health probes and hits in the prefix cache are not counted."
-        yield Finding("note", "coverage", f"{name} has routed no token in the window, so its gauges are absent", remedy)
+        yield Diagnosis(
+            "note", "coverage", f"{name} has routed no token in the window, so its gauges are absent", remedy
+        )
     else:
-        yield Finding("ok", "coverage", f"the hook sees every layer of {name}")
+        yield Diagnosis("ok", "coverage", f"the hook sees every layer of {name}")

@@ -10,37 +10,39 @@ from pathlib import Path
 
 import psutil
 
-from moescope.doctor.finding import Finding
+from moescope.doctor.diagnosis import Diagnosis
 from moescope.exchange.folder import Folder
 from moescope.exchange.reader import Reader
 from moescope.exchange.writer import STEPS_BYTES
 
 
-def check_folder(folder: Folder) -> Iterator[Finding]:
+def check_folder(folder: Folder) -> Iterator[Diagnosis]:
     root = folder.root
     try:
         os.listdir(root)
         poll = Reader(folder).poll() if folder.ranks.exists() else None
     except FileNotFoundError:
         remedy = "Give the engine, the agent and this command the same MOESCOPE_DIR; the first two make the folder."
-        yield Finding("fault", "folder", f"{root} does not exist", remedy)
+        yield Diagnosis("fault", "folder", f"{root} does not exist", remedy)
         return
     except OSError as error:
         remedy = f"It must be a folder that the engine's and the agent's users can both use: {open_up(folder)}"
-        yield Finding("fault", "folder", f"cannot read {error.filename}: {error.strerror}", remedy)
+        yield Diagnosis("fault", "folder", f"cannot read {error.filename}: {error.strerror}", remedy)
         return
     running = len({update.state.instance for update in poll.updates} - poll.ended) if poll else 0
-    yield Finding("ok", "folder", f"{root}; running ranks that publish to it: {running}")
+    yield Diagnosis("ok", "folder", f"{root}; running ranks that publish to it: {running}")
     for problem in poll.problems if poll else ():
-        yield Finding("fault", "folder", problem, "Install the same moescope release beside the engine and the agent.")
+        yield Diagnosis(
+            "fault", "folder", problem, "Install the same moescope release beside the engine and the agent."
+        )
     if os.statvfs(root).f_flag & os.ST_RDONLY:
-        yield Finding("fault", "folder", "it is mounted read-only", "Mount it writable, for both sides.")
+        yield Diagnosis("fault", "folder", "it is mounted read-only", "Mount it writable, for both sides.")
     elif (free := shutil.disk_usage(root).free) < STEPS_BYTES:
         remedy = f"Allow {STEPS_BYTES >> 20} MiB a rank and 100 MiB besides."
-        yield Finding("fault", "folder", f"only {free >> 10} KiB are free", remedy)
+        yield Diagnosis("fault", "folder", f"only {free >> 10} KiB are free", remedy)
     if (kind := _file_system(root)) not in ("tmpfs", "ramfs", None):
         remedy = "Use one under /dev/shm, or an emptyDir with medium: Memory."
-        yield Finding("note", "folder", f"it is on {kind}, and every rank writes to it every second", remedy)
+        yield Diagnosis("note", "folder", f"it is on {kind}, and every rank writes to it every second", remedy)
 
 
 def open_up(folder: Folder) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from moescope import __version__
-from moescope.doctor.finding import Finding
+from moescope.doctor.diagnosis import Diagnosis
 from moescope.doctor.folder import open_up
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
@@ -23,7 +23,7 @@ _SERVER = re.compile(r"(?:^|[\0/])(vllm|sglang)\0serve\0|\0-m\0(vllm|sglang)\.(?
 _SITE = re.compile(r" (/.*?/(?:site|dist)-packages)/")
 
 
-def check_processes(folder: Folder, pid: int | None = None) -> Iterator[Finding]:
+def check_processes(folder: Folder, pid: int | None = None) -> Iterator[Diagnosis]:
     """Every server in sight, or the one with this `pid`."""
     if pid is not None and not psutil.pid_exists(pid):
         raise MoescopeError(f"there is no process {pid}")
@@ -33,18 +33,18 @@ def check_processes(folder: Folder, pid: int | None = None) -> Iterator[Finding]
                 engine = match[1] or match[2]
                 yield _check_server(process, engine, folder)
             elif pid is not None:
-                yield Finding("note", "plugin", f"process {pid} is not `vllm serve` or `sglang serve`")
+                yield Diagnosis("note", "plugin", f"process {pid} is not `vllm serve` or `sglang serve`")
 
 
-def _check_server(process: psutil.Process, engine: str, folder: Folder) -> Finding:
+def _check_server(process: psutil.Process, engine: str, folder: Folder) -> Diagnosis:
     name = f"{engine} (process {process.pid})"
     try:
         fault = _fault(process, engine, folder)
     except (psutil.AccessDenied, OSError):
-        return Finding("note", "plugin", f"cannot look into {name}", "Run this command as its user.")
+        return Diagnosis("note", "plugin", f"cannot look into {name}", "Run this command as its user.")
     if fault is None:
-        return Finding("ok", "plugin", f"{name} has the plugin and this folder")
-    return Finding("fault", "plugin", f"{name} {fault[0]}", f"{fault[1]}, and restart it.")
+        return Diagnosis("ok", "plugin", f"{name} has the plugin and this folder")
+    return Diagnosis("fault", "plugin", f"{name} {fault[0]}", f"{fault[1]}, and restart it.")
 
 
 def _fault(process: psutil.Process, engine: str, folder: Folder) -> tuple[str, str] | None:

@@ -26,7 +26,7 @@ _READ_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Trial:
+class DryRun:
     """A dry run: candidates to put through the engine's own router on a sample of live logits."""
 
     id: str
@@ -36,37 +36,37 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Orders:
+class Schedule:
     id: str  # new with every request, so that a repeat of one that failed is tried again
     stages: tuple[tuple[Tuning, float], ...]  # the first whose deadline on time.monotonic() is ahead is in force
-    trial: Trial | None = None
+    trial: DryRun | None = None
 
 
 @dataclass(frozen=True)
-class Directive:
+class TuningUpdate:
     """What every worker is to apply before the same step. It can be pickled."""
 
     id: str
     tuning: Tuning
-    trial: Trial | None = None
-    reroutes: bool = False  # the router's settings differ from the last directive's, so cached KV is out of date
+    trial: DryRun | None = None
+    reroutes: bool = False  # the router's settings differ from the last update's, so cached KV is out of date
     problem: str = ""  # why the agent's orders are being ignored
 
 
 @dataclass(frozen=True)
-class Answer:
+class TuningReport:
     """What a rank reports under the topic "steering"."""
 
-    orders: str  # the id of the last directive
+    orders: str  # the id of the last update
     digest: str  # of the settings in force
     actions: tuple[str, ...]  # those of them that are not neutral
-    step: int | None  # the first that ran under that directive, where the engine numbers them
-    error: str  # why that directive left the settings as they were
-    problem: str  # as in the directive
+    step: int | None  # the first that ran under that update, where the engine numbers them
+    error: str  # why that update left the settings as they were
+    problem: str  # as in the update
     refusals: dict[str, str]  # why this rank cannot do an action, or a "dry_run"
 
     @classmethod
-    def of(cls, report: Any) -> Answer | None:
+    def of(cls, report: Any) -> TuningReport | None:
         """None for a rank that takes no orders, or whose report makes no sense."""
         try:
             return cls(**report | {"actions": tuple(report["actions"]), "refusals": dict(report["refusals"])})
@@ -74,12 +74,12 @@ class Answer:
             return None
 
 
-def orders_path(folder: Folder, engine: str, model: str) -> Path:
+def schedule_path(folder: Folder, engine: str, model: str) -> Path:
     key = hashlib.sha256(ascii((engine, model)).encode()).hexdigest()[:16]
     return folder.agent / f"{key}.orders"
 
 
-def write_orders(path: Path, orders: Orders) -> None:
+def write_schedule(path: Path, orders: Schedule) -> None:
     trial = orders.trial
     tunings = [*(tuning for tuning, _ in orders.stages), *(trial.candidates if trial else ())]
     packed = [tuning.packed(f"{at}.") for at, tuning in enumerate(tunings)]
@@ -94,7 +94,7 @@ def write_orders(path: Path, orders: Orders) -> None:
     write_frame(path, header, arrays)
 
 
-def read_orders(path: Path) -> tuple[Orders, float]:
+def read_schedule(path: Path) -> tuple[Schedule, float]:
     """The orders, and when they were issued. Raises OSError or BadFrame."""
     _check_owner(path)
     header, arrays = read_frame(path)
@@ -103,8 +103,8 @@ def read_orders(path: Path) -> tuple[Orders, float]:
         deadlines = [math.inf if deadline is None else float(deadline) for deadline in header["deadlines"]]
         for tuning in tunings:
             _ = tuning.digest  # Worked out here, off the engine's thread.
-        trial = header["trial"] and Trial(candidates=tuple(tunings[len(deadlines) :]), **header["trial"])
-        return Orders(str(header["id"]), tuple(zip(tunings, deadlines, strict=False)), trial), float(header["issued"])
+        trial = header["trial"] and DryRun(candidates=tuple(tunings[len(deadlines) :]), **header["trial"])
+        return Schedule(str(header["id"]), tuple(zip(tunings, deadlines, strict=False)), trial), float(header["issued"])
     except (KeyError, TypeError, ValueError) as error:
         raise BadFrame(f"the agent's orders are malformed: {error!r}") from None
 
@@ -119,23 +119,23 @@ def _check_owner(path: Path) -> None:
         raise PermissionError(f"other users can write to {path.parent}; run chmod -R go-w on it")
 
 
-class Inbox:
+class ScheduleReader:
     """The scheduler's end. A thread reads the file, so that `poll` costs one look at the clock."""
 
     def __init__(self, folder: Folder, engine: str, model: str, *, since: float | None = None) -> None:
         """`engine` and `model` are the labels in the workers' Identity. `since` is the engine's start, if not now."""
-        self._path = orders_path(folder, engine, model)
+        self._path = schedule_path(folder, engine, model)
         self._started = time.monotonic() if since is None else since
-        self._latest = self._polled = (Orders("", ()), "")  # with the problem, if there is one
+        self._latest = self._polled = (Schedule("", ()), "")  # with the problem, if there is one
         self._due = math.inf
-        self._sent = Directive("", Tuning())
+        self._sent = TuningUpdate("", Tuning())
         self._version: object = None
         self._closed = False
         _INBOXES.add(self)
         self._start()
 
-    def poll(self) -> Directive | None:
-        """Call it before each step. A directive is given once; None means that nothing has changed."""
+    def poll(self) -> TuningUpdate | None:
+        """Call it before each step. A update is given once; None means that nothing has changed."""
         latest, now = self._latest, time.monotonic()
         if latest is self._polled and now < self._due:
             return None
@@ -145,7 +145,7 @@ class Inbox:
         if (orders.id, tuning.digest, problem) == (last.id, last.tuning.digest, last.problem):
             return None
         reroutes = tuning.only(*ROUTER_ACTIONS).digest != last.tuning.only(*ROUTER_ACTIONS).digest
-        self._sent = Directive(orders.id, tuning, orders.trial, reroutes, problem)
+        self._sent = TuningUpdate(orders.id, tuning, orders.trial, reroutes, problem)
         return self._sent
 
     def close(self) -> None:
@@ -161,7 +161,7 @@ class Inbox:
             version = (status.st_ino, status.st_ctime_ns)
             if version != self._version:
                 self._version = version
-                orders, issued = read_orders(self._path)
+                orders, issued = read_schedule(self._path)
                 # Older orders were meant for an engine that has gone, perhaps with another checkpoint.
                 if self._started <= issued <= time.monotonic():
                     self._latest = (orders, "")
@@ -172,14 +172,14 @@ class Inbox:
                 self._latest = (self._latest[0], str(error))
 
 
-def _keep_reading(reference: weakref.ref[Inbox]) -> None:
+def _keep_reading(reference: weakref.ref[ScheduleReader]) -> None:
     while (inbox := reference()) is not None and not inbox._closed:
         inbox._read()
         del inbox
         time.sleep(_READ_SECONDS)
 
 
-_INBOXES: weakref.WeakSet[Inbox] = weakref.WeakSet()
+_INBOXES: weakref.WeakSet[ScheduleReader] = weakref.WeakSet()
 
 
 def _after_fork() -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from moescope.errors import MoescopeError
 from moescope.formats import load, npy, pt, table, trace
 from moescope.formats.load import load_document, read_load_document, write_load
-from moescope.formats.recording import STEP_TOKENS, Given, Recording, blaming
+from moescope.formats.recording import STEP_TOKENS, Hints, Recording, blaming
 from moescope.formats.trace import Routes, write_trace
 
 __all__ = [
@@ -31,7 +31,7 @@ def open_routing(path: str | PathLike[str], *, experts: int | None = None, top_k
     """
     path = Path(path)
     with blaming(path):
-        recording = _open(path, Given(path.stem, experts, top_k))
+        recording = _open(path, Hints(path.stem, experts, top_k))
         for what, given, found in (
             ("experts", experts, recording.model.experts),
             ("experts a token", top_k, recording.model.top_k),
@@ -41,7 +41,7 @@ def open_routing(path: str | PathLike[str], *, experts: int | None = None, top_k
         return recording
 
 
-def _open(path: Path, given: Given) -> Recording:
+def _open(path: Path, given: Hints) -> Recording:
     if path.exists() and not path.is_file():
         raise MoescopeError("not a regular file; give a trace, a load file or an engine's dump")
     with path.open("rb") as file:

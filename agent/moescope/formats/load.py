@@ -13,7 +13,7 @@ import numpy as np
 from moescope.errors import MoescopeError
 from moescope.formats.recording import (
     STEP_TOKENS,
-    Given,
+    Hints,
     check_version,
     checked,
     model_from,
@@ -92,7 +92,7 @@ def whole_counts(values: Array) -> Array:
     return total.astype(np.int64)
 
 
-def of_counts(values: Array, given: Given, assumed: frozenset[str] = frozenset()) -> Load:
+def of_counts(values: Array, given: Hints, assumed: frozenset[str] = frozenset()) -> Load:
     """Bare counts, with a row for each of the model's layers. All-zero rows are dense layers."""
     counts = whole_counts(values)
     layers = np.flatnonzero(counts.any(axis=1))
@@ -107,7 +107,7 @@ def of_counts(values: Array, given: Given, assumed: frozenset[str] = frozenset()
     return Load(model, sums, values.shape[-2], assumed if given.top_k else assumed | {"top_k"})
 
 
-def read(path: Path, given: Given) -> Load:
+def read(path: Path, given: Hints) -> Load:
     try:
         document = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -123,7 +123,7 @@ def read(path: Path, given: Given) -> Load:
     return read_load_document(document, given)
 
 
-def read_load_document(document: Any, given: Given | None = None) -> Load:
+def read_load_document(document: Any, given: Hints | None = None) -> Load:
     """The inverse of `load_document`. It also takes SGLang's own documents, and a bare list of rows."""
     if isinstance(document, list):
         document = {"logical_count": document}
@@ -132,7 +132,7 @@ def read_load_document(document: Any, given: Given | None = None) -> Load:
         raise MoescopeError(f'a load file is {{"logical_count": [layers][experts]}}, but this one {found}')
     values = _array(document["logical_count"], "logical_count")
     if (extra := document.get("moescope")) is None:
-        return of_counts(values, given or Given("unknown"))
+        return of_counts(values, given or Hints("unknown"))
     if not isinstance(extra, dict) or not isinstance(extra.get("sums"), dict):
         raise MoescopeError('its "moescope" key is damaged; remove it to read the counts alone')
     check_version(extra.get("version"), VERSION)

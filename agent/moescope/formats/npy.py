@@ -9,12 +9,12 @@ import numpy as np
 from moescope.errors import MoescopeError
 from moescope.formats import load
 from moescope.formats.arrays import Stored
-from moescope.formats.recording import Given, Recording, checked
+from moescope.formats.recording import Hints, Recording, checked
 from moescope.formats.trace import CHUNK_IDS, Trace, check_ids
 from moescope.routing.model import Model
 
 
-def read(path: Path, given: Given) -> Recording:
+def read(path: Path, given: Hints) -> Recording:
     array = Stored.at(path)
     if len(array.shape) == 2:
         load.check_shape(array.shape)

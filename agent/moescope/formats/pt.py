@@ -10,13 +10,13 @@ from typing import Any
 
 from moescope.errors import MoescopeError
 from moescope.formats import load
-from moescope.formats.recording import Given, within
+from moescope.formats.recording import Hints, within
 
 MAX_BYTES = 1 << 30
 _MAX_PICKLE_BYTES = 16 << 20
 
 
-def read(path: Path, given: Given) -> load.Load:
+def read(path: Path, given: Hints) -> load.Load:
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
     if within("bytes of tensors", sum(member.file_size for member in members), MAX_BYTES) > path.stat().st_size:

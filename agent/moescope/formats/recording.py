@@ -52,7 +52,7 @@ class Recording(Protocol):
 
 
 @dataclass(frozen=True)
-class Given:
+class Hints:
     """What the caller knows, for formats that do not say."""
 
     name: str

@@ -13,7 +13,7 @@ import numpy as np
 
 from moescope.errors import MoescopeError
 from moescope.formats import load
-from moescope.formats.recording import Given, read_text, within
+from moescope.formats.recording import Hints, read_text, within
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
 
 Row = tuple[int, list[str]]  # line number, cells
@@ -30,7 +30,7 @@ _COMMENT = re.compile(r"```|#(?!N/A|[A-Z/0]+[!?]|#+$)")  # but not a spreadsheet
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,.'\s])\d{3})(?:\1\d{3})*")
 
 
-def read(path: Path, given: Given) -> load.Load:
+def read(path: Path, given: Hints) -> load.Load:
     rows = _rows(read_text(path))
     head = list(islice(rows, _HEAD_ROWS))
     for at, (_, cells) in enumerate(head):
@@ -123,7 +123,7 @@ def _looks_listed(rows: list[Row]) -> bool:
     return first[0] == second[0] and (_number(first[1]), _number(second[1])) == (0, 1)
 
 
-def _listed(rows: Iterable[Row], columns: list[int], width: int, given: Given) -> load.Load:
+def _listed(rows: Iterable[Row], columns: list[int], width: int, given: Hints) -> load.Load:
     counts = np.zeros((MAX_LAYERS, MAX_EXPERTS))
     layers: set[int] = set()
     entries = experts = 0
@@ -146,7 +146,7 @@ def _listed(rows: Iterable[Row], columns: list[int], width: int, given: Given) -
     return load.of_counts(counts[: max(layers) + 1, : given.experts or experts], given, assumed)
 
 
-def _matrix(header: Row | None, rows: list[Row], given: Given) -> load.Load:
+def _matrix(header: Row | None, rows: list[Row], given: Hints) -> load.Load:
     within("rows of counts", len(rows), MAX_LAYERS)
     first_line, first = rows[0]
     if header:

@@ -27,7 +27,7 @@ SAVE_SECONDS = 60
 log = logging.getLogger(__name__)
 
 
-class Health:
+class EngineHealth:
     """A problem with a file never stops the judging. It is logged once, and `describe` shows it until it is over."""
 
     def __init__(self, model: Model, settings: Callable[[], Settings], state_dir: Path) -> None:

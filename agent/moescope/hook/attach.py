@@ -14,11 +14,11 @@ from torch import nn
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
 from moescope.hook.cache.experts import ExpertCache
-from moescope.hook.engines.deepspeed.gates import Gates, find_gates
-from moescope.hook.engines.deepspeed.hook import GateWatch
-from moescope.hook.engines.transformers.hook import Watch
-from moescope.hook.engines.transformers.layers import Found, find_layers
-from moescope.hook.engines.transformers.steering import RouterSteering
+from moescope.hook.engines.deepspeed.gates import GateStack, find_gates
+from moescope.hook.engines.deepspeed.hook import DeepSpeedHook
+from moescope.hook.engines.transformers.hook import TransformersHook
+from moescope.hook.engines.transformers.layers import RoutedStack, find_layers
+from moescope.hook.engines.transformers.steering import TransformersSteering
 
 # By the id of the watched stack. The model's wrappers keep a handle alive, and nothing here keeps the model alive.
 _HANDLES: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
@@ -27,8 +27,10 @@ _HANDLES: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary
 class Handle:
     """The hook on one model."""
 
-    def __init__(self, watch: Watch | GateWatch, remove: Callable[[], None], cache: ExpertCache | None = None) -> None:
-        self.watch = watch
+    def __init__(
+        self, watch: TransformersHook | DeepSpeedHook, remove: Callable[[], None], cache: ExpertCache | None = None
+    ) -> None:
+        self.hook = watch
         self.cache = cache
         self.asked_for = True
         self._remove = remove
@@ -37,12 +39,12 @@ class Handle:
 
     def flush(self) -> None:
         """Publishes every step so far, now."""
-        self.watch.recorder.flush()
+        self.hook.recorder.flush()
 
     def detach(self) -> None:
         """Publishes what is left and restores the model."""
-        if _HANDLES.get(id(self.watch.found.stack)) is self:
-            del _HANDLES[id(self.watch.found.stack)]
+        if _HANDLES.get(id(self.hook.found.stack)) is self:
+            del _HANDLES[id(self.hook.found.stack)]
             self._remove()
 
     def __enter__(self) -> Self:
@@ -72,13 +74,13 @@ def attach(
     folder = Folder.at(dir)
     found = find_gates(model) or find_layers(model)
     handle = _HANDLES.get(id(found.stack))
-    if handle and not handle.asked_for and (handle.watch.recorder.folder != folder or cache_size is not None):
+    if handle and not handle.asked_for and (handle.hook.recorder.folder != folder or cache_size is not None):
         handle.detach()  # The program's own wishes come before those of `moescope run`.
         handle = None
     if handle is None:
         handle = _HANDLES[id(found.stack)] = _hook(model, found, folder, cache_size, cache_max)
-    elif handle.watch.recorder.folder != folder:
-        raise MoescopeError(f"the model already publishes to {handle.watch.recorder.folder.root}; detach it first")
+    elif handle.hook.recorder.folder != folder:
+        raise MoescopeError(f"the model already publishes to {handle.hook.recorder.folder.root}; detach it first")
     elif cache_size is not None and cache_size != (handle.cache and handle.cache.initial):
         raise MoescopeError("the model is already attached without a cache of that size; detach it first")
     return handle
@@ -97,21 +99,23 @@ def free_dropped_models() -> None:
 
 
 def _hook(
-    model: nn.Module, found: Found | Gates, folder: Folder, cache_size: int | None, cache_max: int | None
+    model: nn.Module, found: RoutedStack | GateStack, folder: Folder, cache_size: int | None, cache_max: int | None
 ) -> Handle:
-    if isinstance(found, Gates):
+    if isinstance(found, GateStack):
         if cache_size is not None:
             raise MoescopeError("the expert cache is for transformers models, not DeepSpeed's layers")
-        gates = GateWatch(found, folder)
+        gates = DeepSpeedHook(found, folder)
         return Handle(gates, gates.remove)
     with ExitStack() as undo:  # A part that fails takes the earlier ones with it.
         if cache := ExpertCache.asked(found, cache_size, cache_max):
             undo.callback(cache.remove)
-        steering = RouterSteering(found)
+        steering = TransformersSteering(found)
         undo.callback(steering.remove)
-        watch = Watch(model, found, folder)
+        watch = TransformersHook(model, found, folder)
         undo.callback(watch.remove)
         if cache:
             cache.publish_through(watch)
-        steering.follow_orders(watch, {"cache_size": lambda size: cache.resize(size or cache.initial)} if cache else {})
+        steering.follow_schedule(
+            watch, {"cache_size": lambda size: cache.resize(size or cache.initial)} if cache else {}
+        )
         return Handle(watch, undo.pop_all().close, cache)

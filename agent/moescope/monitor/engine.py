@@ -8,8 +8,8 @@ import numpy as np
 
 from moescope.exchange.rank import Batch, RankState
 from moescope.exchange.reader import Update
-from moescope.exchange.tuning import Answer
-from moescope.health.engine import Health
+from moescope.exchange.tuning import TuningReport
+from moescope.health.engine import EngineHealth
 from moescope.monitor.ledger import Key, Ledger, key_of
 from moescope.monitor.window import History, Window
 from moescope.routing.cache import MissCurve
@@ -35,7 +35,7 @@ class Engine:
         self.key = key
         self.model = model
         self.labels = key[:2]  # model, engine
-        self.health = Health(model, settings, settings().state_folder)
+        self.health = EngineHealth(model, settings, settings().state_folder)
         self.misses = MissCurve(len(model.layers), model.experts)
         self.history = History()
         self.steered = False
@@ -195,7 +195,7 @@ class Engine:
 
 
 def _is_steered(state: RankState) -> bool:
-    answer = Answer.of(state.reports.get("steering"))
+    answer = TuningReport.of(state.reports.get("steering"))
     return answer is not None and any(action in ROUTER_ACTIONS for action in answer.actions)
 
 

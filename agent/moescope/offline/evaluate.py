@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from moescope.errors import MoescopeError
-from moescope.exchange.tuning import Trial
+from moescope.exchange.tuning import DryRun
 from moescope.hook.engines.transformers.layers import find_layers
-from moescope.hook.engines.transformers.steering import RouterSteering, choice
+from moescope.hook.engines.transformers.steering import TransformersSteering, choice
 from moescope.hook.recording.entropy import token_entropy
 from moescope.hook.steering.router import by_expert
-from moescope.hook.steering.shadow import Shadow
+from moescope.hook.steering.shadow import ShadowRouter
 from moescope.routing.measures import elbi
 from moescope.routing.steps import Array
 from moescope.routing.tuning import Tuning
@@ -46,7 +46,7 @@ class Evaluator:
         self.model = self._found.model
         if not all(layer.probe for layer in self._found.layers):
             raise MoescopeError(f"cannot evaluate {type(model).__name__}: its routers' logits are out of reach")
-        self._steering = RouterSteering(self._found)
+        self._steering = TransformersSteering(self._found)
 
     def close(self) -> None:
         self._steering.remove()
@@ -78,7 +78,9 @@ class Evaluator:
     def forecast(self, candidates: Sequence[Tuning], logits: Tensor) -> dict[str, Any]:
         """The shadow router's report on unsteered `logits` [L, T, E]."""
         scores = self._found.logits_scoring == "probabilities"
-        shadow = Shadow(Trial("", tuple(candidates), 0, 0), self.model, self._steering.select, Tuning(), scores=scores)
+        shadow = ShadowRouter(
+            DryRun("", tuple(candidates), 0, 0), self.model, self._steering.select, Tuning(), scores=scores
+        )
         shadow.take(logits[:, :: -(-logits.shape[1] // SAMPLE_TOKENS)], None)
         return shadow.forecast() or {}
 

@@ -16,7 +16,7 @@ from moescope.formats.recording import blaming
 from moescope.health.baseline import Baseline
 from moescope.report.compare import comparison, drift_of_the_model
 from moescope.report.episodes import JOINED_WINDOWS, Episode
-from moescope.report.scan import CAPACITY_FACTORS, Options, Scan, scan
+from moescope.report.scan import CAPACITY_FACTORS, Scan, ScanOptions, scan
 from moescope.routing import measures
 from moescope.routing.steps import Array
 from moescope_rebalance.placement import plan
@@ -29,7 +29,12 @@ Document = dict[str, Any]
 
 
 def report(
-    path: Path, options: Options, baseline: Path | None = None, *, experts: int | None = None, top_k: int | None = None
+    path: Path,
+    options: ScanOptions,
+    baseline: Path | None = None,
+    *,
+    experts: int | None = None,
+    top_k: int | None = None,
 ) -> Document:
     run = open_routing(path, experts=experts, top_k=top_k)
     other = pinned = before = None
@@ -118,7 +123,7 @@ def _placements(counts: Array, devices: int | None) -> Iterator[dict[str, Any]]:
         yield {"devices": count} | {name: getattr(found, name) for name in names}
 
 
-def _notes(run: Recording, other: Recording | None, found: Scan, options: Options) -> Iterator[str]:
+def _notes(run: Recording, other: Recording | None, found: Scan, options: ScanOptions) -> Iterator[str]:
     model, window = run.model, options.limits.window_tokens
     if not found.judged:
         tokens = f"{'about ' * ('top_k' in run.assumed)}{run.tokens:,}"

@@ -28,7 +28,7 @@ class Episode:
     tokens: tuple[int, int] | None = None  # tokens gone by when it first held and when it last did
 
 
-class History:
+class EpisodeLog:
     def __init__(self, judge: Judge, tokens: int, placement: Placement | None) -> None:
         window = judge.settings.window_tokens
         self.coarse = tokens > FINE_WINDOWS * window

@@ -10,7 +10,7 @@ from moescope.formats import STEP_TOKENS, Recording
 from moescope.health.baseline import Baseline
 from moescope.health.judge import Judge
 from moescope.health.verdict import CONDITIONS
-from moescope.report.episodes import Episode, History, placed
+from moescope.report.episodes import Episode, EpisodeLog, placed
 from moescope.routing.cache import MissCurve
 from moescope.routing.measures import ratio
 from moescope.routing.placement import Placement
@@ -22,7 +22,7 @@ CAPACITY_FACTORS = (1.0, 1.25, 1.5, 2.0, 3.0, 4.0)
 
 
 @dataclass(frozen=True)
-class Options:
+class ScanOptions:
     profile: Profile
     limits: ConditionSettings
     capacity_factor: float = CAPACITY_FACTOR
@@ -42,12 +42,12 @@ class Scan:
     miss_stride: int  # the curve rests on one step in so many
 
 
-def scan(recording: Recording, options: Options, pinned: Baseline | None = None) -> Scan:
+def scan(recording: Recording, options: ScanOptions, pinned: Baseline | None = None) -> Scan:
     model = recording.model
     layers = len(model.layers)
     placement = Placement.in_order(layers, model.experts, options.devices) if options.devices else None
     in_order, whole = (Judge(model, options.profile, options.limits, pinned) for _ in range(2))
-    history = History(in_order, recording.tokens * recording.stepwise, placement)
+    history = EpisodeLog(in_order, recording.tokens * recording.stepwise, placement)
     curve = MissCurve(layers, model.experts, window=None)
     beyond = np.zeros(len(CAPACITY_FACTORS))
     for steps in recording.steps(options.step_tokens) if recording.stepwise else ():

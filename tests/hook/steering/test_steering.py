@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from moescope.exchange.tuning import Directive, Trial
+from moescope.exchange.tuning import DryRun, TuningUpdate
 from moescope.hook.engines.transformers.layers import find_layers
-from moescope.hook.engines.transformers.steering import RouterSteering
+from moescope.hook.engines.transformers.steering import TransformersSteering
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.steering.router import Steering, armed, by_expert
-from moescope.hook.steering.shadow import Shadow
-from moescope.hook.steering.tuner import Pilot
+from moescope.hook.steering.shadow import ShadowRouter
+from moescope.hook.steering.tuner import Tuner
 from moescope.routing.measures import elbi
 from moescope.routing.model import Model
 from moescope.routing.tuning import Tuning
@@ -31,7 +31,7 @@ def _no_grad():
 
 
 def steered(model):
-    steering = RouterSteering(find_layers(model))
+    steering = TransformersSteering(find_layers(model))
     layers = steering.model.layers
     return steering, lambda **values: steering.prepare(
         Tuning(layers, **{name: np.array([value] * len(layers)) for name, value in values.items()})
@@ -194,8 +194,8 @@ def test_the_shadow_predicts_what_the_router_then_does(family):
     steer(tau=2)
     logits, *was = first_routing(model)
     in_force, bias = np.full(len(facts.layers), 2.0), np.tile(BIAS[0], (len(facts.layers), 1))
-    trial = Trial("t", (Tuning(facts.layers, in_force), Tuning(facts.layers, in_force * 0.6, bias)), 32, 60)
-    shadow = Shadow(trial, facts, steering.select, trial.candidates[0])
+    trial = DryRun("t", (Tuning(facts.layers, in_force), Tuning(facts.layers, in_force * 0.6, bias)), 32, 60)
+    shadow = ShadowRouter(trial, facts, steering.select, trial.candidates[0])
     padded, valid = torch.cat([logits, torch.randn(5, 8)]), torch.arange(37) < 32
     shadow.take([padded] + [None] * (len(facts.layers) - 1), valid)
     forecast = shadow.forecast()
@@ -228,11 +228,11 @@ def answer(recorder):
 
 
 def test_an_unarmed_engine_names_the_setting_and_can_still_pause(recorder):
-    pilot = Pilot(recorder)
-    pilot.apply(Directive("a", Tuning((1, 3), np.array([2.0, 2.0]))), 7)
+    tuner = Tuner(recorder)
+    tuner.apply(TuningUpdate("a", Tuning((1, 3), np.array([2.0, 2.0]))), 7)
     assert "MOESCOPE_STEERING=1" in answer(recorder)["error"]
     assert answer(recorder)["digest"] == ""
-    pilot.apply(Directive("b", Tuning(paused=True)), 8)
+    tuner.apply(TuningUpdate("b", Tuning(paused=True)), 8)
     assert recorder.begin(4) is None
     assert (answer(recorder)["error"], answer(recorder)["step"]) == ("", 8)
 
@@ -258,10 +258,10 @@ def test_an_action_that_raises_leaves_the_old_settings(bad, recorder):
         knobs[name] = value
 
     steering, logits = Steering(MODEL, torch.device("cpu"), select), torch.randn(5, 8)
-    pilot = Pilot(recorder, steering, knobs={name: partial(turn, name) for name in ("cache_size", "capacity_factor")})
+    tuner = Tuner(recorder, steering, knobs={name: partial(turn, name) for name in ("cache_size", "capacity_factor")})
     good = Tuning((1, 3), np.array([2.0, 2.0]), cache_size=2)
-    pilot.apply(Directive("a", good))
-    pilot.apply(Directive("b", Tuning((1, 3), **bad)))
+    tuner.apply(TuningUpdate("a", good))
+    tuner.apply(TuningUpdate("b", Tuning((1, 3), **bad)))
     assert answer(recorder)["error"]
     assert answer(recorder)["digest"] == good.digest
     assert torch.equal(steering.shape(0, logits)[1], logits / 2)

@@ -31,7 +31,7 @@ def command(
     from rich.console import Console
     from rich.text import Text
 
-    from moescope.cli.status.view import View, render
+    from moescope.cli.status.view import EngineView, render
 
     console = Console(markup=False, emoji=False, highlight=False)
 
@@ -42,7 +42,9 @@ def command(
         for own in status["engines"]:
             if model in (None, own["model"]) and engine in (None, own["engine"]):
                 which = {"model": own["model"], "engine": own["engine"]}
-                views.append(View(own, client.get("/api/v1/heatmap", **which), client.get("/api/v1/history", **which)))
+                views.append(
+                    EngineView(own, client.get("/api/v1/heatmap", **which), client.get("/api/v1/history", **which))
+                )
         return render(status, views, console.width, height)
 
     if not watch:

@@ -28,13 +28,13 @@ _COLUMN_WIDTH = 9
 _OTHER_LINES = 18
 
 
-class View(NamedTuple):
+class EngineView(NamedTuple):
     engine: dict[str, Any]
     heatmap: dict[str, Any]
     history: dict[str, Any]
 
 
-def render(status: dict[str, Any], views: list[View], width: int, height: int | None) -> RenderableType:
+def render(status: dict[str, Any], views: list[EngineView], width: int, height: int | None) -> RenderableType:
     """With a `height`, the heatmap is squeezed so that the rest stays on the screen."""
     parts: list[RenderableType] = [_line(problem, "yellow") for problem in status["problems"]]
     if not views:
@@ -86,7 +86,7 @@ def _summary(status: dict[str, Any], engine: dict[str, Any]) -> Iterator[Text]:
     yield from (_line(f"Recommended: {advice['text']}", "yellow") for advice in control["recommendations"])
 
 
-def _trends(view: View) -> Iterator[Text]:
+def _trends(view: EngineView) -> Iterator[Text]:
     for name, (title, form, least) in _TRENDS.items():
         values = view.history["trends"][name][-45:]
         known = [value for value in values if value is not None] or [0]
@@ -97,7 +97,7 @@ def _trends(view: View) -> Iterator[Text]:
         yield Text.assemble(f"{title:<23}{_number(view.engine['mean'][name], form):>7}  ", (bars, "blue"))
 
 
-def _heatmap(view: View, width: int, most_rows: int | None) -> Iterator[Text]:
+def _heatmap(view: EngineView, width: int, most_rows: int | None) -> Iterator[Text]:
     """Where experts or layers share a cell, it shows the hottest of them, and the figures of the least even layer."""
     layers, counts, experts = view.heatmap["layers"], view.heatmap["counts"], view.engine["experts"]
     room = max(8, width - 8 - _COLUMN_WIDTH * len(_COLUMNS))

@@ -18,8 +18,8 @@ from torch import nn
 from moescope.errors import MoescopeError
 from moescope.hook.cache.memory import allocate, file_mappings, free_bytes, parked, release, trim_heap
 from moescope.hook.cache.weight import CachedWeight
-from moescope.hook.engines.transformers.hook import Watch
-from moescope.hook.engines.transformers.layers import Found, Layer
+from moescope.hook.engines.transformers.hook import TransformersHook
+from moescope.hook.engines.transformers.layers import Layer, RoutedStack
 from moescope.hook.override import Method, override
 from moescope.routing.cache import CacheStatus, Popularity, ranking
 from moescope.routing.steps import Array
@@ -117,7 +117,7 @@ class _LayerCache:
 class ExpertCache:
     """Keeps `size` experts of each layer resident, for inference. Its methods are safe to call from any thread."""
 
-    def __init__(self, found: Found, size: int, maximum: int | None = None) -> None:
+    def __init__(self, found: RoutedStack, size: int, maximum: int | None = None) -> None:
         """`maximum` is the largest size that anyone may set later. By default the cache does not grow."""
         if sys.platform != "linux":
             raise MoescopeError("the expert cache runs only on Linux: leave cache_size unset")
@@ -143,7 +143,7 @@ class ExpertCache:
         self.counters()  # The first filling is no step's.
 
     @classmethod
-    def asked(cls, found: Found, size: int | None = None, maximum: int | None = None) -> ExpertCache | None:
+    def asked(cls, found: RoutedStack, size: int | None = None, maximum: int | None = None) -> ExpertCache | None:
         """The cache that the arguments ask for, or else MOESCOPE_CACHE_SIZE and MOESCOPE_CACHE_MAX. None if neither."""
         size = _variable("MOESCOPE_CACHE_SIZE") if size is None else size
         maximum = _variable("MOESCOPE_CACHE_MAX") if maximum is None else maximum
@@ -151,7 +151,7 @@ class ExpertCache:
             raise MoescopeError("the cache has a maximum but no size: set cache_size or MOESCOPE_CACHE_SIZE too")
         return None if size is None else cls(found, size, maximum)
 
-    def publish_through(self, watch: Watch) -> None:
+    def publish_through(self, watch: TransformersHook) -> None:
         """Adds the cache's counters to the watch's steps, and its status to the heartbeat."""
         watch.before_step.append(self._begin_step)
         watch.cache_counters = self.counters

@@ -23,7 +23,7 @@ from moescope.hook.facts import gpu_uuids
 from moescope.hook.recording.counting import DROPPED, EXTRA_COLUMNS, Counter, Layers
 from moescope.hook.recording.entropy import Sample, Sampler, examine
 from moescope.hook.recording.publisher import Publisher
-from moescope.hook.recording.ring import INPUT_TOKENS, Note, Ring
+from moescope.hook.recording.ring import INPUT_TOKENS, Ring, SlotInfo
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
 
@@ -120,11 +120,11 @@ class Recorder:
 
         ids [L, T, k]: the experts chosen; a negative id is no route. logits [L, R, E]: the rows of `step.sample`.
         valid [T]: False for padding. scheduled: this rank's tokens by the engine's count; by default, those seen.
-        inputs [T]: token ids, which never leave the process. dropped [L]: routes. cache [4, L]: see ring.Note.
+        inputs [T]: token ids, which never leave the process. dropped [L]: routes. cache [4, L]: see ring.SlotInfo.
         """
         try:
             with self._lock, torch.inference_mode():
-                note = Note(phase, scheduled, 1, self._placement, cache)
+                note = SlotInfo(phase, scheduled, 1, self._placement, cache)
                 self._time(step, note)
                 device = self._ring.device
                 if valid is not None:
@@ -205,7 +205,7 @@ class Recorder:
 
     def _start(self, device: torch.device) -> None:
         self._lock = threading.RLock()
-        self._timers: deque[tuple[torch.cuda.Event, torch.cuda.Event, Note]] = deque(maxlen=64)
+        self._timers: deque[tuple[torch.cuda.Event, torch.cuda.Event, SlotInfo]] = deque(maxlen=64)
         physical = self._slots is not None
         self._publisher = Publisher(self.folder, self.identity, self.fail, physical=physical, drops=self._drops)
         self._publisher.writer.placement = self._placement
@@ -245,7 +245,7 @@ class Recorder:
         event.record(torch.cuda.current_stream(self._ring.device))
         return event
 
-    def _time(self, step: Step, note: Note) -> None:
+    def _time(self, step: Step, note: SlotInfo) -> None:
         if isinstance(step.started, float):
             note.seconds = time.perf_counter() - step.started
         elif step.started is not None and not isinstance(now := self._now(), float):

@@ -21,7 +21,7 @@ _STAMPS = 1 << 16
 
 
 @dataclass(slots=True)
-class Note:
+class SlotInfo:
     """What the host knows about a slot."""
 
     phase: int
@@ -35,7 +35,7 @@ class Note:
     passes: int = 1
     stamp: int = 0
 
-    def absorb(self, earlier: Note) -> None:
+    def absorb(self, earlier: SlotInfo) -> None:
         self.passes += earlier.passes
         self.phase = self.phase if self.phase == earlier.phase else MIXED
         if self.scheduled is not None and earlier.scheduled is not None:
@@ -49,7 +49,7 @@ class Note:
 class Slots:
     """Finished slots, on the host."""
 
-    notes: list[Note]
+    notes: list[SlotInfo]
     counts: Array  # [S, L, columns] of each step
     logits: Array  # [S, 3, L] see hook.recording.entropy.examine; stale where a note's weight is 0
     inputs: Array  # each note's `inputs` token ids, end to end; -1 is padding
@@ -70,14 +70,14 @@ class Ring:
         # another thread, break a graph capture in progress.
         self._stamp_slots, self._stamps = self._host(torch.int32)
         self._stamp_values = torch.arange(_STAMPS, dtype=torch.int32, device=device) if self._queued else None
-        self._notes: dict[int, Note] = {}
+        self._notes: dict[int, SlotInfo] = {}
         self._taken: Array = np.zeros((layers, columns), np.int32)
         self._pushes = self._head = self._tail = 0
 
     def __len__(self) -> int:
         return self._head - self._tail
 
-    def push(self, note: Note, logits: torch.Tensor | None, inputs: torch.Tensor | None) -> None:
+    def push(self, note: SlotInfo, logits: torch.Tensor | None, inputs: torch.Tensor | None) -> None:
         """Ends a step. logits [3, L]; inputs [at most INPUT_TOKENS]."""
         full = self._head - self._tail == self.size
         slot = (self._head - full) % self.size
@@ -99,7 +99,7 @@ class Ring:
     def take(self) -> Slots | None:
         """The oldest finished slots that share a placement. Never the newest of a full ring, which may be rewritten."""
         first = self._tail % self.size
-        notes: list[Note] = []
+        notes: list[SlotInfo] = []
         for slot in range(first, min(first + min(len(self), self.size // 2), self.size)):
             note = self._notes[slot]
             if self._stamps[slot] != note.stamp or (notes and note.placement is not notes[0].placement):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moescope.exchange.tuning import Trial
+from moescope.exchange.tuning import DryRun
 from moescope.hook.recording.counting import Layers
 from moescope.hook.recording.entropy import token_entropy
 from moescope.hook.steering.router import Select, by_expert, find_weighting, shaped, unbiased
@@ -24,10 +24,10 @@ _SLICE_SECONDS = 0.01
 _SLICE_SHARE = 0.25  # of the time between steps, where that is longer
 
 
-class Shadow:
+class ShadowRouter:
     """One trial. It keeps the logits that the recorder samples, which never leave the process."""
 
-    def __init__(self, trial: Trial, model: Model, select: Select, in_force: Tuning, *, scores: bool = False) -> None:
+    def __init__(self, trial: DryRun, model: Model, select: Select, in_force: Tuning, *, scores: bool = False) -> None:
         """`scores`: the samples are probabilities rather than logits."""
         self.trial = trial
         self._model = model

@@ -1,4 +1,4 @@
-"""A worker's end of the agent's orders: it applies each directive between steps, and gives a true answer."""
+"""A worker's end of the agent's orders: it applies each update between steps, and gives a true answer."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from moescope.exchange.tuning import Answer, Directive, Trial
+from moescope.exchange.tuning import DryRun, TuningReport, TuningUpdate
 from moescope.hook.recording.counting import Layers
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.steering.router import Select, Steering
-from moescope.hook.steering.shadow import Shadow
+from moescope.hook.steering.shadow import ShadowRouter
 from moescope.routing.tuning import ROUTER_ACTIONS, Tuning
 
 log = logging.getLogger("moescope")
@@ -28,7 +28,7 @@ REFUSALS = dict.fromkeys(ROUTER_ACTIONS, "steering is not armed; start the engin
 }
 
 
-class Pilot:
+class Tuner:
     def __init__(
         self,
         recorder: Recorder,
@@ -50,21 +50,21 @@ class Pilot:
         self._knobs = dict(knobs or {})
         able = {*(steering.actions if steering else ()), *self._knobs, "dry_run" if select else ""}
         self._refusals = {name: why for name, why in REFUSALS.items() if name not in able} | dict(refusals or {})
-        self._shadow: Shadow | None = None
-        self._answer(Directive("", self.tuning), None, "")
+        self._shadow: ShadowRouter | None = None
+        self._answer(TuningUpdate("", self.tuning), None, "")
 
-    def apply(self, directive: Directive, step: int | None = None) -> None:
+    def apply(self, update: TuningUpdate, step: int | None = None) -> None:
         """Call it between steps, outside graphs. `step` is the number of the next one. It never raises."""
         error = ""
         try:
-            if directive.tuning.digest != self.tuning.digest:
-                self._change(directive.tuning)
+            if update.tuning.digest != self.tuning.digest:
+                self._change(update.tuning)
                 log.info("moescope: settings in force: %s", ", ".join(self.tuning.actions) or "neutral")
         except Exception as failure:
             error = _words(failure)
             log.warning("moescope: the old settings stay: %s", error)
-        self._answer(directive, step, error)
-        self._try(directive.trial)
+        self._answer(update, step, error)
+        self._try(update.trial)
 
     def _change(self, tuning: Tuning) -> None:
         for name in tuning.actions:
@@ -84,12 +84,12 @@ class Pilot:
         self.tuning = tuning
         self._shadow = None  # Its samples are from other settings.
 
-    def _answer(self, directive: Directive, step: int | None, error: str) -> None:
+    def _answer(self, update: TuningUpdate, step: int | None, error: str) -> None:
         tuning = self.tuning
-        answer = Answer(directive.id, tuning.digest, tuning.actions, step, error, directive.problem, self._refusals)
+        answer = TuningReport(update.id, tuning.digest, tuning.actions, step, error, update.problem, self._refusals)
         self._recorder.report("steering", vars(answer))
 
-    def _try(self, trial: Trial | None) -> None:
+    def _try(self, trial: DryRun | None) -> None:
         if trial and self._shadow and self._shadow.trial.id == trial.id:
             return
         self._shadow = self._recorder.tap = None
@@ -97,7 +97,7 @@ class Pilot:
         if trial and self._select:
             try:
                 model, scores = self._recorder.identity.model, self._recorder.scoring == "probabilities"
-                self._shadow = Shadow(trial, model, self._select, self.tuning, scores=scores)
+                self._shadow = ShadowRouter(trial, model, self._select, self.tuning, scores=scores)
                 self._recorder.tap = self._sample
             except Exception as failure:
                 self._recorder.report("forecast", {"id": trial.id, "error": _words(failure)})

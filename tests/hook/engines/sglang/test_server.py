@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from moescope.exchange.folder import Folder
-from moescope.exchange.tuning import Orders, Trial, orders_path, write_orders
+from moescope.exchange.tuning import DryRun, Schedule, schedule_path, write_schedule
 from moescope.hook.engines.transformers.layers import find_layers
 from moescope.routing.tuning import Tuning
 from tests.support.agent import MOESCOPE, eventually, running_agent
@@ -53,7 +53,7 @@ def order(folder, tuning, trial=None):
     """Writes orders as the agent does, and returns each rank's answer."""
     name = str(time.monotonic())
     folder.create_for_agent()
-    write_orders(orders_path(folder, "sglang", NAME), Orders(name, ((tuning, np.inf),), trial))
+    write_schedule(schedule_path(folder, "sglang", NAME), Schedule(name, ((tuning, np.inf),), trial))
 
     def answers():
         found = [state.reports["steering"] for state in published(folder)]
@@ -124,7 +124,7 @@ def test_both_ranks_steer_from_the_same_step_and_a_reset_restores_the_outputs(ba
 def test_a_dry_run_changes_nothing_and_predicts_the_entropy(balanced):
     server, folder = balanced
     hotter = Tuning(LAYERS, np.full(4, 2, np.float32))
-    assert not order(folder, Tuning(), Trial("trial", (Tuning(), hotter), 32, 60))[0]["actions"]
+    assert not order(folder, Tuning(), DryRun("trial", (Tuning(), hotter), 32, 60))[0]["actions"]
     server.complete([51, *prompts([60], seed=2)[0]], 1)
     forecast = eventually(lambda: next(filter(None, (s.reports.get("forecast") for s in published(folder))), None))
     now, then = np.array(forecast["entropy"])

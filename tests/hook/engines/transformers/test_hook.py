@@ -246,7 +246,7 @@ def test_a_missing_folder_never_fails_a_pass_and_loses_no_count(folder, caplog):
     model = tiny_model()
     with moescope.attach(model, folder.root) as handle, caplog.at_level(logging.WARNING):
         handle.flush()
-        with handle.watch.recorder._publisher._busy:
+        with handle.hook.recorder._publisher._busy:
             shutil.rmtree(folder.root)
             folder.root.touch()
         for _ in range(3):

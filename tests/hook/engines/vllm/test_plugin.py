@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from moescope.exchange.tuning import Directive
+from moescope.exchange.tuning import TuningUpdate
 from moescope.hook.engines import vllm_plugin
 from moescope.routing.tuning import Tuning
 from tests.support import vllm_cluster
@@ -154,7 +154,7 @@ def test_a_monolithic_kernel_takes_a_temperature_and_refuses_a_bias(serve, monke
 
     def steer():
         for tuning in Tuning(LAYERS, tau=np.full(2, 2.0)), Tuning(LAYERS, bias=np.full((2, 8), 0.1)):
-            batch = SimpleNamespace(step=0, total_num_scheduled_tokens=5, moescope_directive=Directive("", tuning))
+            batch = SimpleNamespace(step=0, total_num_scheduled_tokens=5, moescope_update=TuningUpdate("", tuning))
             worker.model_runner.execute_model(batch)
 
     answer = serve(worker, steer).reports["steering"]

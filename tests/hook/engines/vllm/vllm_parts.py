@@ -16,8 +16,8 @@ from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import ExecuteModelState, GPUModelRunner
 
-from moescope.hook.engines.vllm.layers import Layer
-from moescope.hook.engines.vllm.ranks import Position, follow_placement, label
+from moescope.hook.engines.vllm.layers import VllmLayer
+from moescope.hook.engines.vllm.ranks import VllmRank, follow_placement, label
 from moescope.hook.engines.vllm.taps import hook_layer, make_tap
 
 
@@ -38,7 +38,7 @@ def a_replicas_ranks_stage_the_rows_that_vllms_own_capture_would():
         with override_forward_context(context), metadata.sp_local_sizes(shards) as sizes:
             gathered = torch.arange(sum(sizes))
             for shard in range(shards):
-                make_tap(staging, 0, Position(replica=replica, shard=shard, shards=shards), config, print)(
+                make_tap(staging, 0, VllmRank(replica=replica, shard=shard, shards=shards), config, print)(
                     gathered, None
                 )
             capturer = Fields(dp_rank=replica, tp_size=shards)
@@ -87,7 +87,7 @@ def a_monolithic_kernels_ids_arrive_through_the_sink():
     vars(experts).update(quant_method=method, routing_sink=None)
     vars(layer).update(router=CPURouter(2, 8), routed_experts=experts, is_monolithic=True)
     config = Fields(kernel_config=KernelConfig())
-    assert hook_layer(Layer(0, layer), 0, lambda *given: taps.append(given), None, config)
+    assert hook_layer(VllmLayer(0, layer), 0, lambda *given: taps.append(given), None, config)
     experts.forward_monolithic(x=torch.zeros(5, 4), router_logits=logits, input_ids=None, x_scale=None)
     ((ids, seen),) = taps
     assert ids.tolist() == logits.topk(2).indices.tolist() and seen is logits
@@ -109,7 +109,7 @@ def ranks_on_several_machines_share_a_label():
             data_parallel_rank=rank,
             data_parallel_master_ip="localhost",
         )
-        assert (label(parallel), Position.of(parallel, 0, None).rank) == ("vllm@localhost", rank)
+        assert (label(parallel), VllmRank.of(parallel, 0, None).rank) == ("vllm@localhost", rank)
 
 
 a_replicas_ranks_stage_the_rows_that_vllms_own_capture_would()

@@ -20,7 +20,7 @@ MODULE = "deepspeed.moe.sharded_moe"
 
 
 @dataclass(frozen=True)
-class Gates:
+class GateStack:
     stack: nn.Module  # whose forward pass is a step
     gates: list[Any]  # TopKGate, by layer
     model: Model
@@ -33,7 +33,7 @@ class Gates:
         return _shape(gate) == (self.model.experts, self.model.top_k)
 
 
-def find_gates(model: nn.Module) -> Gates | None:
+def find_gates(model: nn.Module) -> GateStack | None:
     """None for a model without any. An engine from `deepspeed.initialize` or `init_inference` stands for its module."""
     if (moe := sys.modules.get(MODULE)) is None:
         return None
@@ -56,7 +56,7 @@ def find_gates(model: nn.Module) -> Gates | None:
         digests=tuple(router_digest([gate.wg.weight]) if gate.wg.weight.numel() else "" for gate in gates),
         parameters=_parameters(stack, layers) if layers and copies == 1 else None,
     )
-    return Gates(stack, gates, facts, mode([layer.ep_size for layer in layers] or [1]), copy, copies)
+    return GateStack(stack, gates, facts, mode([layer.ep_size for layer in layers] or [1]), copy, copies)
 
 
 def attach_when_called(moe: ModuleType, attach: Callable[[nn.Module], object]) -> None:

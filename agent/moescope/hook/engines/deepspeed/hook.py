@@ -12,12 +12,12 @@ from torch import Tensor, distributed, nn
 
 from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
-from moescope.exchange.tuning import Inbox
-from moescope.hook.engines.deepspeed.gates import Gates
+from moescope.exchange.tuning import ScheduleReader
+from moescope.hook.engines.deepspeed.gates import GateStack
 from moescope.hook.facts import engine_label, gpu_uuids
 from moescope.hook.override import Method, override
 from moescope.hook.recording.recorder import Recorder, Step
-from moescope.hook.steering.tuner import Pilot
+from moescope.hook.steering.tuner import Tuner
 from moescope.routing.placement import Placement
 from moescope.routing.steps import DECODE, PREFILL
 from moescope.routing.tuning import ROUTER_ACTIONS
@@ -45,8 +45,8 @@ class _Pass(NamedTuple):
     layers: dict[int, _Routed]  # by row
 
 
-class GateWatch:
-    def __init__(self, found: Gates, folder: Folder) -> None:
+class DeepSpeedHook:
+    def __init__(self, found: GateStack, folder: Folder) -> None:
         self.found = found
         gates, model = found.gates, found.model
         rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
@@ -69,8 +69,8 @@ class GateWatch:
             refusals["capacity_factor"] = NO_ORDER
         elif not any(gate.drop_tokens for gate in gates):
             refusals["capacity_factor"] = NO_DROPS
-        self._pilot = Pilot(self.recorder, knobs={"capacity_factor": self._set_capacity}, refusals=refusals)
-        self._inbox = Inbox(folder, identity.engine, model.name)
+        self._tuner = Tuner(self.recorder, knobs={"capacity_factor": self._set_capacity}, refusals=refusals)
+        self._inbox = ScheduleReader(folder, identity.engine, model.name)
         rows = [row for row, gate in enumerate(gates) if found.fits(gate)]
         self.recorder.unseen([number for row, number in enumerate(model.layers) if row not in rows], OTHER_SHAPE)
         self._undo = [override(gates[row], "forward", self._around_gate(row)) for row in rows]
@@ -80,7 +80,7 @@ class GateWatch:
         while self._undo:
             self._undo.pop()()
         self._inbox.close()
-        if self._pilot.tuning.capacity_factor is not None:
+        if self._tuner.tuning.capacity_factor is not None:
             self._set_capacity(None)
         self.recorder.close()
 
@@ -110,8 +110,8 @@ class GateWatch:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, given: Tensor | None) -> _Pass | None:
         try:
-            if directive := self._inbox.poll():
-                self._pilot.apply(directive)
+            if update := self._inbox.poll():
+                self._tuner.apply(update)
             tokens = self._tokens if given is None else _token_shape(given).numel()
             step = self.recorder.begin(tokens) if self.found.copy == 0 else None
             return None if step is None else _Pass(step, {})

@@ -11,9 +11,9 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_serving
 
 from moescope.exchange.rank import Identity
-from moescope.hook.engines.sglang.layers import Layer, describe, read_placement
-from moescope.hook.engines.sglang.ranks import Position, Rows, label
-from moescope.hook.engines.sglang.steering import Helm
+from moescope.hook.engines.sglang.layers import SglangLayer, describe, read_placement
+from moescope.hook.engines.sglang.ranks import OwnRows, SglangRank, label
+from moescope.hook.engines.sglang.steering import SglangSteering
 from moescope.hook.facts import gpu_uuids
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.recording.staging import Staging
@@ -29,15 +29,15 @@ _GRAPH_TOKENS = 8192  # no decode graph is wider
 _WARM_UP_TOKENS = 8
 
 
-class Watch:
+class SglangHook:
     """Make it after the model is loaded and before any graph is captured. No method raises."""
 
-    def __init__(self, runner: Any, layers: list[Layer]) -> None:
+    def __init__(self, runner: Any, layers: list[SglangLayer]) -> None:
         self.runner = runner
         self.moved = True  # the experts, since the placement was last read
-        self.helm: Helm | None = None
+        self.steering: SglangSteering | None = None
         self._layers = layers
-        self._at = at = Position.here()
+        self._at = at = SglangRank.here()
         self._device = device = torch.empty(0, device=runner.device).device
         model = describe(runner, layers)
         identity = Identity(
@@ -48,7 +48,7 @@ class Watch:
         self._split_prompts = get_parallel().attn_cp_size > 1
         remedy = CONTEXT_PARALLEL if self._split_prompts else FUSED
         self.recorder = Recorder(identity, device, slots=self._slots, remedy=remedy)
-        self._rows: Rows | None = None
+        self._rows: OwnRows | None = None
         self._gapped: list[slice] = []  # runs of layers with the same gaps in their ids
         for gap, run in groupby(range(len(layers)), lambda row: layers[row].gap):
             rows = list(run)
@@ -60,12 +60,12 @@ class Watch:
                 captured = get_exec().graph.cuda_graph_config.prefill.bs or ()
                 tokens = max(_GRAPH_TOKENS, get_schedule().chunked_prefill_size or 0, *captured)
                 self._staging = Staging(self.recorder, tokens, device)
-                self._rows = Rows(at, self._staging)
+                self._rows = OwnRows(at, self._staging)
                 self.recorder.unseen([layer.number for layer in layers if layer.router is None], FUSED)
             for row, layer in enumerate(layers):
                 if layer.router is not None:  # A draft model's routers get no mark.
                     (layer.config or layer.router).moescope_row = row
-            self.helm = Helm(runner, layers, self.recorder, device)
+            self.steering = SglangSteering(runner, layers, self.recorder, device)
         except Exception as error:
             self.recorder.fail(error)
 

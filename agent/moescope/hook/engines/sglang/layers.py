@@ -22,7 +22,7 @@ from moescope.routing.placement import Placement
 
 
 @dataclass(frozen=True)
-class Layer:
+class SglangLayer:
     number: int
     experts: Any  # FusedMoE
     router: Any  # TopK or HashTopK; None where the model routes by itself
@@ -46,21 +46,21 @@ class Layer:
         return ids - ids.div(self.experts._num_local_routed + self.gap, rounding_mode="trunc") * self.gap
 
 
-def find_layers(model: nn.Module) -> list[Layer]:
+def find_layers(model: nn.Module) -> list[SglangLayer]:
     """This stage's routed layers, ascending."""
     routers = {module.layer_id: module for module in model.modules() if isinstance(module, (TopK, HashTopK))}
-    layers: dict[int, Layer] = {}
+    layers: dict[int, SglangLayer] = {}
     child: Any
     for block in model.modules():
         for child in block.children():
             if isinstance(child, FusedMoE) and not child.is_draft:
                 gate = getattr(block, "gate", None) or getattr(block, "router", None)
-                layer = Layer(child.layer_id, child, routers.get(child.layer_id), gate)
+                layer = SglangLayer(child.layer_id, child, routers.get(child.layer_id), gate)
                 layers.setdefault(layer.number, layer)  # A LoRA wrapper comes after the block that holds it.
     return [layers[number] for number in sorted(layers)]
 
 
-def describe(runner: Any, layers: list[Layer]) -> Model:
+def describe(runner: Any, layers: list[SglangLayer]) -> Model:
     """`runner` is the ModelRunner."""
     parallel, metadata = get_parallel(), get_global_expert_location_metadata()
     experts = metadata.num_logical_experts if metadata else layers[0].experts._num_global_routed

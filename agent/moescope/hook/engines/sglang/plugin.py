@@ -8,19 +8,19 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from moescope.exchange.tuning import Directive
-from moescope.hook.engines.sglang.unwatched import Blind
+from moescope.exchange.tuning import TuningUpdate
+from moescope.hook.engines.sglang.unwatched import UnwatchedEngine
 
 if TYPE_CHECKING:
-    from moescope.hook.engines.sglang.hook import Watch
+    from moescope.hook.engines.sglang.hook import SglangHook
 
 log = logging.getLogger("moescope")
 
 Original = Callable[..., Any]
 
 _STARTED = time.monotonic()  # The agent may send orders as soon as any rank has loaded, long before the first step.
-_watch: Watch | None = None  # A process holds one scheduler, and so one target model.
-_blind: Blind | None = None
+_hook: SglangHook | None = None  # A process holds one scheduler, and so one target model.
+_unwatched: UnwatchedEngine | None = None
 
 
 def install() -> None:
@@ -35,21 +35,21 @@ def install() -> None:
 
 
 def _initialize(original: Original, runner: Any, *args: Any, **kwargs: Any) -> Any:
-    global _watch, _blind
+    global _hook, _unwatched
     result = original(runner, *args, **kwargs)
     if not getattr(runner, "is_draft_worker", False):
         try:
-            _watch = _new_watch(runner)
+            _hook = _new_hook(runner)
         except Exception as error:
             log.debug("moescope: cannot tap this SGLang", exc_info=True)
-            _blind = Blind.of(runner, error)
+            _unwatched = UnwatchedEngine.of(runner, error)
     return result
 
 
-def _new_watch(runner: Any) -> Watch:
+def _new_hook(runner: Any) -> SglangHook:
     from sglang.srt.plugins.hook_registry import HookRegistry
 
-    from moescope.hook.engines.sglang.hook import Watch
+    from moescope.hook.engines.sglang.hook import SglangHook
     from moescope.hook.engines.sglang.layers import find_layers
 
     # SGLang only logs a hook that fails to apply, and half of them would give wrong counts.
@@ -58,32 +58,32 @@ def _new_watch(runner: Any) -> Watch:
     with runner.model_context():  # A draft model may have other backends.
         if not (layers := find_layers(runner.model)):
             raise LookupError("the model has no FusedMoE layer")
-        return Watch(runner, layers)
+        return SglangHook(runner, layers)
 
 
 def _forward(original: Original, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
     """Warm-up passes and graph captures do not come through here."""
-    if _blind and runner is _blind.runner:
-        _blind.miss(forward_batch)
-    step = _watch and runner is _watch.runner and _watch.begin(forward_batch)
+    if _unwatched and runner is _unwatched.runner:
+        _unwatched.miss(forward_batch)
+    step = _hook and runner is _hook.runner and _hook.begin(forward_batch)
     output = original(runner, forward_batch, *args, **kwargs)
-    if _watch and step:
-        _watch.end(*step)
+    if _hook and step:
+        _hook.end(*step)
     return output
 
 
 def _fill_graph_inputs(original: Original, *args: Any, **kwargs: Any) -> Any:
-    if _watch:
-        _watch.replay(kwargs.get("padded_num_tokens", 0))
+    if _hook:
+        _hook.replay(kwargs.get("padded_num_tokens", 0))
     return original(*args, **kwargs)
 
 
 def _select_experts(original: Original, hidden_states: Any, router_logits: Any, topk_config: Any, **known: Any) -> Any:
     row = getattr(topk_config, "moescope_row", None)
-    if row is None or _watch is None or _watch.helm is None:
+    if row is None or _hook is None or _hook.steering is None:
         return original(hidden_states, router_logits, topk_config, **known)
-    output = _watch.helm.route(row, original, hidden_states, router_logits, topk_config=topk_config, **known)
-    _watch.tap(row, output.topk_ids, output.router_logits)
+    output = _hook.steering.route(row, original, hidden_states, router_logits, topk_config=topk_config, **known)
+    _hook.tap(row, output.topk_ids, output.router_logits)
     return output
 
 
@@ -91,55 +91,55 @@ def _precomputed(
     original: Original, topk_weights: Any, topk_ids: Any, topk_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
     output = original(topk_weights, topk_ids, topk_config, *args, **kwargs)
-    if _watch and _watch.helm and (row := getattr(topk_config, "moescope_row", None)) is not None:
-        _watch.helm.bypassed()
-        _watch.tap(row, output.topk_ids, None)
+    if _hook and _hook.steering and (row := getattr(topk_config, "moescope_row", None)) is not None:
+        _hook.steering.bypassed()
+        _hook.tap(row, output.topk_ids, None)
     return output
 
 
 def _hashed(original: Original, router: Any, *args: Any, **kwargs: Any) -> Any:
     output = original(router, *args, **kwargs)
     # Waterfill has renumbered the ids by now.
-    if _watch and (row := getattr(router, "moescope_row", None)) is not None and not router.enable_waterfill:
-        _watch.tap(row, output.topk_ids, None)
+    if _hook and (row := getattr(router, "moescope_row", None)) is not None and not router.enable_waterfill:
+        _hook.tap(row, output.topk_ids, None)
     return output
 
 
 def _move_experts(original: Original, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    if _watch:
-        _watch.moved = True
+    if _hook:
+        _hook.moved = True
     return result
 
 
 def _start(original: Original, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    if _watch and _watch.helm:
-        _guarded(_watch.helm.start, _STARTED)
+    if _hook and _hook.steering:
+        _guarded(_hook.steering.start, _STARTED)
     return result
 
 
 def _broadcast(original: Original, receiver: Any, recv_reqs: Any, local_reqs: Any = None) -> Any:
-    if _watch and _watch.helm and (directive := _guarded(_watch.helm.outgoing)):
-        local_reqs = [*(local_reqs or ()), directive]
+    if _hook and _hook.steering and (update := _guarded(_hook.steering.outgoing)):
+        local_reqs = [*(local_reqs or ()), update]
     return original(receiver, recv_reqs, local_reqs)
 
 
 def _process(original: Original, scheduler: Any, recv_req: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(recv_req, Directive):
+    if not isinstance(recv_req, TuningUpdate):
         return original(scheduler, recv_req, *args, **kwargs)
-    if _watch and _watch.helm:
-        _guarded(_watch.helm.apply, recv_req)
+    if _hook and _hook.steering:
+        _guarded(_hook.steering.apply, recv_req)
     return None
 
 
 def _generate(original: Original, scheduler: Any, recv_req: Any, *args: Any, **kwargs: Any) -> Any:
-    if _watch:
-        _guarded(_watch.admit, recv_req)
-    if not (_watch and _watch.helm and _watch.helm.namespace):
+    if _hook:
+        _guarded(_hook.admit, recv_req)
+    if not (_hook and _hook.steering and _hook.steering.namespace):
         return original(scheduler, recv_req, *args, **kwargs)
     theirs = recv_req.extra_key
-    recv_req.extra_key = f"{theirs or ''}|{_watch.helm.namespace}"
+    recv_req.extra_key = f"{theirs or ''}|{_hook.steering.namespace}"
     try:
         return original(scheduler, recv_req, *args, **kwargs)
     finally:
@@ -150,8 +150,8 @@ def _guarded(call: Original, *args: Any) -> Any:
     try:
         return call(*args)
     except Exception as error:
-        if _watch:
-            _watch.recorder.fail(error)
+        if _hook:
+            _hook.recorder.fail(error)
         return None
 
 

@@ -15,7 +15,7 @@ from moescope.hook.recording.staging import Staging
 
 
 @dataclass(frozen=True)
-class Position:
+class SglangRank:
     """The ranks of one attention group hold the same batch.
 
     With an all-to-all backend each routes one shard of it. Otherwise each routes all of it, gathered with the other
@@ -32,7 +32,7 @@ class Position:
     home: int | None
 
     @classmethod
-    def here(cls) -> Position:
+    def here(cls) -> SglangRank:
         parallel = get_parallel()
         scattered = is_moe_input_scattered_across_dp_ranks()
         shard, shards = parallel.attn_tp_rank, parallel.attn_tp_size if scattered else 1
@@ -56,14 +56,14 @@ def label() -> str:
     return engine_label(f"{name}@{parallel.dist_init_addr.rpartition(':')[0]}" if parallel.nnodes > 1 else name)
 
 
-class Rows:
+class OwnRows:
     """Stages a rank's own rows from row 0 on, and works out afterwards which of them were real.
 
     `stage` may run inside a graph, where whatever it reads at capture must hold on every replay. It allocates nothing,
     since SGLang routes inside a memory pool that must stay the same on all ranks.
     """
 
-    def __init__(self, position: Position, staging: Staging) -> None:
+    def __init__(self, position: SglangRank, staging: Staging) -> None:
         self.staging = staging
         self._at = position
         self._padded = 0  # rows of this rank in the pass, where known

@@ -16,11 +16,11 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from moescope.exchange.tuning import Directive, Inbox
-from moescope.hook.engines.sglang.layers import Layer
+from moescope.exchange.tuning import ScheduleReader, TuningUpdate
+from moescope.hook.engines.sglang.layers import SglangLayer
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.steering.router import Steering, armed
-from moescope.hook.steering.tuner import Pilot
+from moescope.hook.steering.tuner import Tuner
 from moescope.routing.tuning import ROUTER_ACTIONS
 
 DATA_PARALLEL = (
@@ -33,14 +33,14 @@ UNARMED_RANKS = (
 )
 
 
-class Helm:
+class SglangSteering:
     """One rank's part. Make it before graphs are captured, and `start` it after.
 
     Where routing can change, the first rank reads the orders for all. Elsewhere each rank reads its own, since a pause
     or a dry run needs no order.
     """
 
-    def __init__(self, runner: Any, layers: list[Layer], recorder: Recorder, device: torch.device) -> None:
+    def __init__(self, runner: Any, layers: list[SglangLayer], recorder: Recorder, device: torch.device) -> None:
         self._refusal = _refusal(layers)
         self.namespace = ""  # of the prefix cache, so that no request reuses KV computed under other settings
         self._runner = runner
@@ -48,7 +48,7 @@ class Helm:
         self._recorder = recorder
         self._model = recorder.identity.model
         self._device = device
-        self._inbox: Inbox | None = None
+        self._inbox: ScheduleReader | None = None
         self._steering = None
         if armed() and not self._refusal:
             self._steering = Steering(self._model, device, self._select, armed())
@@ -63,29 +63,29 @@ class Helm:
             self._refusal = UNARMED_RANKS
         refusals = dict.fromkeys(ROUTER_ACTIONS, self._refusal) if self._refusal else None
         select = self._select if any(layer.config for layer in self._layers) else None
-        self._pilot = Pilot(self._recorder, self._steering, select=select, refusals=refusals)
+        self._tuner = Tuner(self._recorder, self._steering, select=select, refusals=refusals)
         self._together = self._steering is not None and not self._refusal
         if identity.rank == 0 or not self._together:
-            self._inbox = Inbox(self._recorder.folder, identity.engine, identity.model.name, since=since)
+            self._inbox = ScheduleReader(self._recorder.folder, identity.engine, identity.model.name, since=since)
 
-    def outgoing(self) -> Directive | None:
+    def outgoing(self) -> TuningUpdate | None:
         """Call it before each broadcast of requests. Returns what has to go with them."""
-        directive = self._inbox.poll() if self._inbox else None
-        if directive is None or self._together:
-            return directive
-        self.apply(directive)
+        update = self._inbox.poll() if self._inbox else None
+        if update is None or self._together:
+            return update
+        self.apply(update)
         return None
 
-    def apply(self, directive: Directive) -> None:
+    def apply(self, update: TuningUpdate) -> None:
         # With the overlap scheduler, a step may be running on its own stream. Neither wait holds up the host.
         streams = self._device.type != "cpu" and self._together
         if streams:
             ours, theirs = torch.get_device_module(self._device).current_stream(), self._runner.forward_stream
             ours.wait_stream(theirs)
-        self._pilot.apply(directive, self._runner.forward_pass_id + 1)
+        self._tuner.apply(update, self._runner.forward_pass_id + 1)
         if streams:
             theirs.wait_stream(ours)
-        routing = self._pilot.tuning.only(*ROUTER_ACTIONS)
+        routing = self._tuner.tuning.only(*ROUTER_ACTIONS)
         self.namespace = f"moescope-{routing.digest}" if routing.actions else ""
 
     def bypassed(self) -> None:
@@ -145,7 +145,7 @@ class Helm:
         return output.topk_weights, output.topk_ids
 
 
-def _refusal(layers: list[Layer]) -> str:
+def _refusal(layers: list[SglangLayer]) -> str:
     if get_parallel().num_dp_ranks > 1:
         return DATA_PARALLEL
     fused = (

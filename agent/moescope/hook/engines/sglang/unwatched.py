@@ -19,14 +19,14 @@ log = logging.getLogger("moescope")
 
 
 @dataclass(frozen=True)
-class Blind:
+class UnwatchedEngine:
     """It relies on the model's Hugging Face config and on next to nothing of SGLang's."""
 
     runner: Any
     recorder: Recorder
 
     @classmethod
-    def of(cls, runner: Any, cause: Exception) -> Blind | None:
+    def of(cls, runner: Any, cause: Exception) -> UnwatchedEngine | None:
         """None on all ranks but the first, and for a dense model. It never raises."""
         try:
             if torch.distributed.is_initialized() and torch.distributed.get_rank():

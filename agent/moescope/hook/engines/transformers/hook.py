@@ -19,7 +19,7 @@ from torch import nn
 
 from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
-from moescope.hook.engines.transformers.layers import Found
+from moescope.hook.engines.transformers.layers import RoutedStack
 from moescope.hook.engines.transformers.padding import Padding, follow_generation
 from moescope.hook.facts import engine_label, gpu_uuids
 from moescope.hook.override import Method, override
@@ -39,11 +39,11 @@ class _Pass(threading.local):
     rows: slice = _ALL
 
 
-class Watch:
-    def __init__(self, model: nn.Module, found: Found, folder: Folder) -> None:
+class TransformersHook:
+    def __init__(self, model: nn.Module, found: RoutedStack, folder: Folder) -> None:
         self.found = found
         self.before_step: list[Callable[[], None]] = []  # run on the engine's thread, outside graphs
-        self.cache_counters: Callable[[], Array] | None = None  # the step's [4, L]; see hook.recording.ring.Note
+        self.cache_counters: Callable[[], Array] | None = None  # the step's [4, L]; see hook.recording.ring.SlotInfo
         devices = {weight.device for weight in found.stack.parameters()}
         # Under tensor parallelism every rank routes every token, and the first one owns them.
         mesh = getattr(model, "_device_mesh", None) if getattr(model, "_tp_size", None) else None
@@ -199,7 +199,7 @@ def _keep_logits(current: _Pass, row: int, position: int) -> Callable[[Method], 
 
 
 _KEYS = itertools.count()
-_WATCHES: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
+_WATCHES: weakref.WeakValueDictionary[int, TransformersHook] = weakref.WeakValueDictionary()
 
 
 # Under torch.compile the step ends in an opaque operator, which needs no graph break. The tag keeps it out of CUDA

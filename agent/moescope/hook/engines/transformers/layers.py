@@ -41,7 +41,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Found:
+class RoutedStack:
     stack: nn.Module  # the innermost model around the layers: one call of it is one step
     layers: list[Layer]
     model: Model
@@ -53,7 +53,7 @@ class Found:
         return "probabilities" if gives_scores else self.model.scoring
 
 
-def find_layers(model: nn.Module) -> Found:
+def find_layers(model: nn.Module) -> RoutedStack:
     """Raises MoescopeError for a model that is dense or cannot be watched."""
     kind = type(model).__name__
     stacks: dict[str, list[Layer]] = {}
@@ -85,7 +85,7 @@ def find_layers(model: nn.Module) -> Found:
         raise MoescopeError(f"{kind} is not supported: it has several sets of experts in one layer")
     stack = model.get_submodule(path)
     layers.sort(key=lambda layer: layer.number)
-    return Found(stack, layers, _facts(model, stack, layers))
+    return RoutedStack(stack, layers, _facts(model, stack, layers))
 
 
 def _is_seam(module: nn.Module) -> bool:

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from moescope.exchange.tuning import Inbox
-from moescope.hook.engines.transformers.hook import Watch
-from moescope.hook.engines.transformers.layers import Found, Layer, router_matrices
+from moescope.exchange.tuning import ScheduleReader
+from moescope.hook.engines.transformers.hook import TransformersHook
+from moescope.hook.engines.transformers.layers import Layer, RoutedStack, router_matrices
 from moescope.hook.override import Method, override
 from moescope.hook.steering.router import Steering
-from moescope.hook.steering.tuner import Knob, Pilot
+from moescope.hook.steering.tuner import Knob, Tuner
 from moescope.routing.tuning import ROUTER_ACTIONS, Tuning
 
 _PRODUCTS = (nn.functional.linear, torch.mm, torch.matmul, Tensor.matmul)
@@ -42,10 +42,10 @@ class _Logits(TorchFunctionMode):
         return result
 
 
-class RouterSteering(Steering):
-    """Make it before the Watch, so that the Watch sees the logits as this hands them on."""
+class TransformersSteering(Steering):
+    """Make it before the TransformersHook, so that the hook sees the logits as this hands them on."""
 
-    def __init__(self, found: Found) -> None:
+    def __init__(self, found: RoutedStack) -> None:
         super().__init__(found.model, next(_devices(found.stack), torch.device("cpu")), self.select, graphs=False)
         self._found = found
         self._originals: dict[int, Method] = {}
@@ -57,18 +57,18 @@ class RouterSteering(Steering):
             if layer.router is not None and router_matrices(layer.router)
         ]
 
-    def follow_orders(self, watch: Watch, knobs: Mapping[str, Knob]) -> None:
+    def follow_schedule(self, watch: TransformersHook, knobs: Mapping[str, Knob]) -> None:
         """From now on, the agent's orders are applied before each step."""
         identity = watch.recorder.identity
         refusals = dict.fromkeys(ROUTER_ACTIONS, _NO_ORDER) if identity.ranks > 1 else None
-        inbox = Inbox(watch.recorder.folder, identity.engine, identity.model.name)
-        pilot = Pilot(watch.recorder, self, select=self.select, knobs=knobs, refusals=refusals)
+        inbox = ScheduleReader(watch.recorder.folder, identity.engine, identity.model.name)
+        tuner = Tuner(watch.recorder, self, select=self.select, knobs=knobs, refusals=refusals)
         lock = threading.Lock()
 
         def before_step() -> None:
             with lock:
-                if (directive := inbox.poll()) is not None:
-                    pilot.apply(directive)
+                if (update := inbox.poll()) is not None:
+                    tuner.apply(update)
 
         watch.before_step.insert(0, before_step)
         self._undo.append(inbox.close)

@@ -16,19 +16,19 @@ from moescope.routing.model import Model
 
 
 @dataclass(frozen=True)
-class Layer:
+class VllmLayer:
     number: int
     runner: Any = None  # vLLM's MoERunner
     gate: nn.Module | None = None
     source: Any = None  # in place of a runner: a module that hands its ids to a `capture_fn`, if it has one
 
 
-def find_layers(model: nn.Module, config: Any) -> list[Layer]:
+def find_layers(model: nn.Module, config: Any) -> list[VllmLayer]:
     """This stage's routed layers, ascending. A draft model is another module, so its layers are not among them.
 
     Where vLLM's config says MoE and no layer is recognised, every layer is listed, with nothing to watch it by.
     """
-    layers: dict[int, Layer] = {}
+    layers: dict[int, VllmLayer] = {}
     for path, block in model.named_modules():
         for name, child in block.named_children():
             number = re.search(r"\.(\d+)\.", f"{path}.{name}")
@@ -36,19 +36,19 @@ def find_layers(model: nn.Module, config: Any) -> list[Layer]:
                 # A LoRA wrapper stands between the runner and the block that holds its gate.
                 siblings = (model.get_submodule(path.rpartition(".")[0]) if name == "base_layer" else block)._modules
                 gates = (child._modules.get("gate"), siblings.get("gate"), siblings.get("router"))
-                layers[int(number[1])] = Layer(int(number[1]), child, next(filter(None, gates), None))
+                layers[int(number[1])] = VllmLayer(int(number[1]), child, next(filter(None, gates), None))
             elif hasattr(child, "capture_fn") and hasattr(child, "layer_id"):
-                layers.setdefault(child.layer_id, Layer(child.layer_id, source=child))
+                layers.setdefault(child.layer_id, VllmLayer(child.layer_id, source=child))
     if runners := [layer.runner for layer in layers.values() if layer.runner]:
         # Step records have one shape. A layer of another stays in the list, so that coverage shows it.
         shape = mode(map(_shape, runners))
-        layers |= {n: Layer(n) for n, layer in layers.items() if layer.runner and _shape(layer.runner) != shape}
+        layers |= {n: VllmLayer(n) for n, layer in layers.items() if layer.runner and _shape(layer.runner) != shape}
     elif not layers and config.model_config.is_moe and config.parallel_config.pipeline_parallel_size == 1:
-        layers = {number: Layer(number) for number in range(config.model_config.get_total_num_hidden_layers())}
+        layers = {number: VllmLayer(number) for number in range(config.model_config.get_total_num_hidden_layers())}
     return [layers[number] for number in sorted(layers)]
 
 
-def describe(model: nn.Module, config: Any, layers: list[Layer], *, first: bool, last: bool) -> Model:
+def describe(model: nn.Module, config: Any, layers: list[VllmLayer], *, first: bool, last: bool) -> Model:
     """`config` is vLLM's ModelConfig. `first` and `last` tell which stage of the pipeline this is."""
     name, numbers = model_label(config.served_model_name), tuple(layer.number for layer in layers)
     runners = [layer.runner for layer in layers if layer.runner]

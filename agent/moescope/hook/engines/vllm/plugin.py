@@ -12,16 +12,16 @@ import torch
 
 import moescope
 from moescope.exchange.rank import Identity
-from moescope.hook.engines.vllm.layers import Layer, describe, find_layers
-from moescope.hook.engines.vllm.ranks import Position, follow_placement, label
-from moescope.hook.engines.vllm.steering import arm, carry_directives, directive_of
+from moescope.hook.engines.vllm.layers import VllmLayer, describe, find_layers
+from moescope.hook.engines.vllm.ranks import VllmRank, follow_placement, label
+from moescope.hook.engines.vllm.steering import arm, carry_updates, update_of
 from moescope.hook.engines.vllm.taps import FUSED, Tap, hook_layer, make_tap, slow_kernels
 from moescope.hook.facts import gpu_uuids
 from moescope.hook.override import Method, override
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.recording.staging import Staging
 from moescope.hook.steering.router import armed
-from moescope.hook.steering.tuner import Pilot
+from moescope.hook.steering.tuner import Tuner
 from moescope.routing.steps import DECODE, MIXED, PREFILL
 
 log = logging.getLogger("moescope")
@@ -44,7 +44,7 @@ def install() -> None:
         return result
 
     WorkerWrapperBase.init_device = init_device
-    carry_directives()
+    carry_updates()
 
 
 @contextmanager
@@ -62,7 +62,7 @@ def _then_watch(original: Method) -> Method:
             if worker.device.type not in ("cuda", "cpu"):  # There, every step would wait for the copy of its counts.
                 log.warning("moescope: cannot watch a vLLM on %s devices; it runs unwatched", worker.device.type)
             elif layers := find_layers(worker.get_model(), worker.vllm_config):
-                worker.moescope = Watch(worker, layers)
+                worker.moescope = VllmHook(worker, layers)
             else:
                 log.warning("moescope: this worker holds no Mixture-of-Experts layers that it recognises")
         return result
@@ -70,16 +70,16 @@ def _then_watch(original: Method) -> Method:
     return load_model
 
 
-class Watch:
+class VllmHook:
     """One worker's hook. It is made before anything is compiled or captured, and records only after warm-up."""
 
-    def __init__(self, worker: Any, layers: list[Layer]) -> None:
+    def __init__(self, worker: Any, layers: list[VllmLayer]) -> None:
         import vllm
 
         config, runners = worker.vllm_config, [layer.runner for layer in layers if layer.runner]
         self._parallel = parallel = config.parallel_config
         moe = runners[0].moe_config.moe_parallel_config if runners else None
-        self._position = at = Position.of(parallel, worker.rank, moe)
+        self._position = at = VllmRank.of(parallel, worker.rank, moe)
         model = describe(
             worker.get_model(), config.model_config, layers, first=at.stage == 0, last=at.stage == at.stages - 1
         )
@@ -87,7 +87,7 @@ class Watch:
         identity = Identity(model, "vllm", engine, vllm.__version__, at.rank, at.ranks, at.home, gpus)
         self.recorder = Recorder(identity, worker.device, remedy=FUSED)
         self._staging: Staging | None = None
-        self._pilot: Pilot | None = None
+        self._tuner: Tuner | None = None
         self._warm = False
         self._steps = 0
         try:
@@ -101,10 +101,10 @@ class Watch:
         except Exception as error:
             self.recorder.fail(error)
 
-    def _hook_layers(self, layers: list[Layer], config: Any, device: torch.device) -> None:
+    def _hook_layers(self, layers: list[VllmLayer], config: Any, device: torch.device) -> None:
         compilation, recorder, at = config.compilation_config, self.recorder, self._position
         replayed = bool(compilation.mode or compilation.cudagraph_mode)
-        pilot, steering = arm(recorder, layers, config, device, graphs=replayed)
+        tuner, steering = arm(recorder, layers, config, device, graphs=replayed)
         taps: list[Tap | None] = [None] * len(layers)
         if at.owns_tokens:
             most = max(config.scheduler_config.max_num_batched_tokens, compilation.max_cudagraph_capture_size or 0)
@@ -117,7 +117,7 @@ class Watch:
         unseen = [layer for layer, tap, seen in zip(layers, taps, reached, strict=True) if tap and not seen]
         fused = all(layer.source or (layer.runner and layer.runner.is_monolithic) for layer in unseen)
         recorder.unseen([layer.number for layer in unseen], FUSED if fused else UNKNOWN)
-        self._pilot = pilot  # Only now can every layer obey it.
+        self._tuner = tuner  # Only now can every layer obey it.
 
     def _unrecorded(self, original: Method) -> Method:
         def compile_or_warm_up_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
@@ -143,8 +143,8 @@ class Watch:
 
     def _begin(self, scheduled: Any) -> Step | None:
         try:
-            if (directive := directive_of(scheduled)) and self._pilot:
-                self._pilot.apply(directive, self._steps)
+            if (update := update_of(scheduled)) and self._tuner:
+                self._tuner.apply(update, self._steps)
             if tokens := scheduled.total_num_scheduled_tokens:
                 self._steps += 1
                 if self._staging is not None:

@@ -14,7 +14,7 @@ from moescope.routing.placement import Placement
 
 
 @dataclass(frozen=True)
-class Position:
+class VllmRank:
     """Tensor-parallel ranks route the same tokens, so the first owns them, unless each routes one shard of them."""
 
     rank: int = 0  # over all data-parallel replicas
@@ -27,7 +27,7 @@ class Position:
     home: int | None = None
 
     @classmethod
-    def of(cls, parallel: Any, rank: int, moe: Any) -> Position:
+    def of(cls, parallel: Any, rank: int, moe: Any) -> VllmRank:
         """From vLLM's ParallelConfig, the worker's rank in its replica, and a layer's FusedMoEParallelConfig."""
         tensor, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         stage_size = tensor * getattr(parallel, "prefill_context_parallel_size", 1)

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 
 from moescope.exchange.folder import Folder
-from moescope.exchange.tuning import Directive, Inbox
-from moescope.hook.engines.vllm.layers import Layer
+from moescope.exchange.tuning import ScheduleReader, TuningUpdate
+from moescope.hook.engines.vllm.layers import VllmLayer
 from moescope.hook.engines.vllm.ranks import label
 from moescope.hook.facts import model_label
 from moescope.hook.override import Method, override
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.steering.router import Steering, armed
-from moescope.hook.steering.tuner import Pilot
+from moescope.hook.steering.tuner import Tuner
 from moescope.routing.tuning import ROUTER_ACTIONS
 
 log = logging.getLogger("moescope")
@@ -35,8 +35,8 @@ _MONOKERNEL = "--monokernel routes decode steps inside its own kernels; serve wi
 _MONOLITHIC = "this MoE kernel mixes by the logits that it chooses by; serve with `--moe-backend triton` for a bias"
 
 
-def carry_directives() -> None:
-    """Makes every scheduler of this process send directives to its workers."""
+def carry_updates() -> None:
+    """Makes every scheduler of this process send updates to its workers."""
     from vllm.v1.core.sched.scheduler import Scheduler
 
     original, since = Scheduler.__init__, time.monotonic()
@@ -47,31 +47,31 @@ def carry_directives() -> None:
         try:
             config = self.vllm_config
             model = model_label(config.model_config.served_model_name)
-            inbox = Inbox(Folder.at(), label(config.parallel_config), model, since=since)
-            override(self, "schedule", functools.partial(_with_directives, inbox, not _shares_no_order(config)))
+            inbox = ScheduleReader(Folder.at(), label(config.parallel_config), model, since=since)
+            override(self, "schedule", functools.partial(_with_updates, inbox, not _shares_no_order(config)))
         except Exception:
             log.warning("moescope: this vLLM cannot be steered or paused", exc_info=True)
 
     Scheduler.__init__ = init
 
 
-def directive_of(scheduler_output: Any) -> Directive | None:
-    return getattr(scheduler_output, "moescope_directive", None)
+def update_of(scheduler_output: Any) -> TuningUpdate | None:
+    return getattr(scheduler_output, "moescope_update", None)
 
 
-def _with_directives(inbox: Inbox, steerable: bool, original: Method) -> Method:
+def _with_updates(inbox: ScheduleReader, steerable: bool, original: Method) -> Method:
     def schedule(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        directive = inbox.poll()
-        if directive is None:
+        update = inbox.poll()
+        if update is None:
             return original(scheduler, *args, **kwargs)
-        if directive.reroutes and steerable and armed():
+        if update.reroutes and steerable and armed():
             try:
                 _forget_prefixes(scheduler)
             except Exception:
                 log.warning("moescope: the prefix cache keeps what was computed under the old settings", exc_info=True)
         output = original(scheduler, *args, **kwargs)
         try:
-            output.moescope_directive = directive
+            output.moescope_update = update
         except AttributeError:
             log.warning("moescope: this vLLM's batches cannot carry settings, so the change stays pending")
         return output
@@ -96,9 +96,9 @@ def _forget_prefixes(scheduler: Any) -> None:
 
 
 def arm(
-    recorder: Recorder, layers: list[Layer], config: Any, device: torch.device, *, graphs: bool
-) -> tuple[Pilot, Steering | None]:
-    """A worker's pilot, and the steering that its layers are to apply, if any. Call it before they are wrapped."""
+    recorder: Recorder, layers: list[VllmLayer], config: Any, device: torch.device, *, graphs: bool
+) -> tuple[Tuner, Steering | None]:
+    """A worker's tuner, and the steering that its layers are to apply, if any. Call it before they are wrapped."""
     refusals = _refusals(layers, config)
 
     def select(row: int, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -116,10 +116,10 @@ def arm(
 
     actions = [action for action in armed() if action not in refusals]
     steering = Steering(recorder.identity.model, device, select, actions, graphs=graphs) if actions else None
-    return Pilot(recorder, steering, select=select, refusals=refusals), steering
+    return Tuner(recorder, steering, select=select, refusals=refusals), steering
 
 
-def _refusals(layers: list[Layer], config: Any) -> dict[str, str]:
+def _refusals(layers: list[VllmLayer], config: Any) -> dict[str, str]:
     if not all(layer.runner and _is_standard(layer.runner.router) for layer in layers):
         return dict.fromkeys((*ROUTER_ACTIONS, "dry_run"), _OWN_ROUTING)
     if _shares_no_order(config):

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from moescope.hook.engines.vllm.layers import Layer
-from moescope.hook.engines.vllm.ranks import Position
+from moescope.hook.engines.vllm.layers import VllmLayer
+from moescope.hook.engines.vllm.ranks import VllmRank
 from moescope.hook.override import Method, override
 from moescope.hook.recording.staging import Staging
 from moescope.hook.steering.router import Steering
@@ -28,7 +28,7 @@ def slow_kernels() -> bool:
     return os.environ.get("MOESCOPE_SLOW_KERNELS") == "1"
 
 
-def make_tap(staging: Staging, row: int, position: Position, config: Any, fail: Callable[[Exception], None]) -> Tap:
+def make_tap(staging: Staging, row: int, position: VllmRank, config: Any, fail: Callable[[Exception], None]) -> Tap:
     """Stages the rows of a layer that this rank owns. `config` is the VllmConfig."""
     if config.parallel_config.data_parallel_size == 1 and position.shards == 1:
         return partial(staging.write, row)
@@ -55,7 +55,7 @@ def make_tap(staging: Staging, row: int, position: Position, config: Any, fail: 
     return tap
 
 
-def hook_layer(layer: Layer, row: int, tap: Tap | None, steering: Steering | None, config: Any) -> bool:
+def hook_layer(layer: VllmLayer, row: int, tap: Tap | None, steering: Steering | None, config: Any) -> bool:
     """Wraps the layer's routing in whichever of the two it is given. False if its ids are out of reach."""
     slow = slow_kernels()
     if tap and slow and layer.source is not None and layer.source.capture_fn is None:

@@ -7,7 +7,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     level: Literal["ok", "note", "fault"]  # only a fault keeps something from showing up
     topic: str
     text: str
