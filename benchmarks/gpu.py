@@ -69,7 +69,7 @@ def main():
                 print(f"| {batch} | {name} | {bare * 1e3:.2f} ms | {cost} |", flush=True)
         recorder.close()
         (state,) = published(folder)
-        assert "error" not in state.reports and state.totals.sampled.all()
+        assert not state.reports.error and state.totals.sampled.all()
 
 
 if __name__ == "__main__":

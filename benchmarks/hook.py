@@ -84,7 +84,7 @@ def ours(model):
         with moescope.attach(model, folder) as handle:
             yield handle.flush
         (state,) = published(Folder.at(folder))
-        assert "error" not in state.reports and state.totals.sampled.all() and state.totals.inputs.all()
+        assert not state.reports.error and state.totals.sampled.all() and state.totals.inputs.all()
 
 
 @contextlib.contextmanager

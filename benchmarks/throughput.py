@@ -37,7 +37,7 @@ def main():
             for batch in (1, 8):
                 print(compare(partial(generate, model, switch), batch, seconds / 2), flush=True)
         (state,) = published(Folder.at(folder))
-        assert "error" not in state.reports and state.totals.sampled.all()
+        assert not state.reports.error and state.totals.sampled.all()
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def main():
         if run.returncode:
             sys.exit(run.stdout[-4000:] + run.stderr[-4000:])
         (state,) = published(folder)
-        assert "error" not in state.reports and state.totals.sampled.all()
+        assert not state.reports.error and state.totals.sampled.all()
         print(HEADING)
         return print((home / "table").read_text())
 

@@ -8,6 +8,11 @@ import pytest
 from moescope.exchange.folder import Folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_for_wider_fixtures(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
     parser.addoption("--require-programs", action="store_true", help="fail tests that skip for a missing program")

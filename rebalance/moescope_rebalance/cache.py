@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from moescope.routing.steps import Array
+from moescope_rebalance.decision import NoChange, Proposal, Verification, verify_fall
 
 MEMORY_SHARE = 0.8  # of the free memory that one growth may take; activations and the KV cache need the rest
 
@@ -37,3 +38,20 @@ def choose_size(
     if chosen == needed:
         return CacheChoice(chosen, float(ratios[chosen]), needed, None)
     return CacheChoice(chosen, float(ratios[chosen]), needed, "maximum" if chosen == maximum else "memory")
+
+
+def propose(choice: CacheChoice | None, ratios: Array, size: int) -> Proposal | NoChange:
+    """The controller only ever grows a cache, from today's `size`."""
+    if choice is None:
+        return NoChange("there are no steps to predict the cache's misses from")
+    if choice.size > size:
+        before, predicted = float(ratios[size]), choice.miss_ratio
+        return Proposal(choice.size, f"to take misses from {before:.1%} to {predicted:.1%}", before, predicted)
+    if choice.limit is None:
+        return NoChange("the cache is large enough")
+    limit = "its maximum" if choice.limit == "maximum" else "the free memory"
+    return NoChange(f"the cache needs {choice.needed} experts a layer, beyond {limit}")
+
+
+def verify(proposal: Proposal, misses: float) -> Verification:
+    return verify_fall(proposal, misses, "miss the cache")

@@ -30,7 +30,7 @@ def test_the_rules_match_what_a_real_agent_exports_for_gpu_and_hook_faults(folde
         nvml.set(gpu=0, lost=1)
         nvml.set(gpu=1, xids=1, xid=48)
         nvml.set(gpu=2, ecc_uncorrected=7)
-        writer.reports["error"] = "RuntimeError: broken"
+        writer.reports.error = "RuntimeError: broken"
 
         def all_raised():
             alerts = {(labels["alertname"], labels["gpu"]) for labels, _ in query('ALERTS{gpu!=""}')}

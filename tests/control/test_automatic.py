@@ -27,7 +27,7 @@ def test_by_default_nothing_that_changes_outputs_is_applied(profile, folder):
         faulty = outputs(loop.model)
         loop.until(lambda: loop.metric("moe_action_recommended", "tau"))
         loop.step(10)
-        assert "rebalance --tau auto" in str(loop.status["recommendations"])
+        assert "rebalance --tau auto" in str(loop.status.recommendations)
         assert not list(folder.agent.glob("*.orders"))
         assert torch.equal(outputs(loop.model), faulty)
 
@@ -42,7 +42,7 @@ def test_doubled_router_weights_are_undone_and_tau_goes_with_the_fault(profile, 
         np.testing.assert_allclose(loop.tuning.tau, 2, rtol=0.1)
         loop.until(lambda: "entropy_shift" not in loop.conditions)
         scale_routers(loop.model, 0.5)
-        loop.until(lambda: torch.equal(outputs(loop.model), healthy) and not loop.status["in_force"])
+        loop.until(lambda: torch.equal(outputs(loop.model), healthy) and not loop.status.in_force)
         assert not loop.journal("rolled_back")
 
 
@@ -69,7 +69,7 @@ def test_the_bias_stops_at_its_budget_and_says_so(folder):
         before = mean_elbi(loop)
         loop.until(lambda: loop.journal("stopped"))
         assert "reached its budget" in loop.journal("stopped")[0]
-        assert "reached its budget" in str(loop.status["recommendations"])
+        assert "reached its budget" in str(loop.status.recommendations)
         assert 0.015 < loop.metric("moe_router_weight_moved_ratio") <= 0.03
         assert loop.metric("moe_controller_at_budget")
         assert abs(loop.tuning.bias).max() <= 0.4
@@ -82,10 +82,10 @@ def test_the_bias_stops_at_its_budget_and_says_so(folder):
 def test_an_action_without_its_predicted_effect_is_rolled_back(folder, monkeypatch):
     monkeypatch.setattr(Steering, "shape", lambda self, row, logits: (logits, logits))
     with closed_loop(folder, auto="bias", profile="fixed", controller={"budget": 0.1}) as loop:
-        loop.until(lambda: loop.journal("rolled_back") and not loop.status["pending"])
+        loop.until(lambda: loop.journal("rolled_back") and not loop.status.pending)
         assert loop.metric("moe_actions_total", "bias", "rolled_back") == 1
         loop.step(20)
-        assert (len(loop.journal("applied")), loop.status["in_force"]) == (1, [])
+        assert (len(loop.journal("applied")), loop.status.in_force) == (1, [])
 
 
 def test_freeze_stops_automation_and_outlasts_the_agent(folder):
@@ -93,9 +93,9 @@ def test_freeze_stops_automation_and_outlasts_the_agent(folder):
         loop.control.freeze(True)
         loop.start_agent()
         loop.step()
-        loop.until(lambda: loop.status["recommendations"])
+        loop.until(lambda: loop.status.recommendations)
         loop.step(10)
-        assert "frozen" in str(loop.status["recommendations"])
+        assert "frozen" in str(loop.status.recommendations)
         assert not list(folder.agent.glob("*.orders"))
         loop.control.freeze(False)
         loop.until(lambda: loop.journal("verified"))
@@ -105,9 +105,9 @@ def test_the_controller_leaves_alone_what_a_person_has_set(folder):
     with closed_loop(folder, auto="tau") as loop:
         learn(loop)
         loop.do(tau=0.4)
-        loop.until(lambda: loop.status["recommendations"])
+        loop.until(lambda: loop.status.recommendations)
         loop.step(10)
-        assert "set by hand" in str(loop.status["recommendations"])
+        assert "set by hand" in str(loop.status.recommendations)
         assert loop.journal("applied") == ["tau 0.4 in all layers"]
 
 

@@ -29,7 +29,7 @@ def test_tau_is_measured_and_reset_restores_the_outputs_exactly(loop):
     assert loop.metric("moe_actions_total", "tau", "applied") == 1
     assert loop.do(reset=True).state == "done"
     assert torch.equal(outputs(loop.model), loop.plain)
-    assert loop.status["in_force"] == []
+    assert loop.status.in_force == []
 
 
 def test_too_few_tokens_to_compare_are_pointed_out(folder):
@@ -44,18 +44,18 @@ def test_an_idle_engine_is_pending_until_its_next_step(loop):
     for _ in range(3):
         time.sleep(0.1)
         loop.tick()
-    assert (job.state, job.lines, loop.status["in_force"]) == ("pending", [], [])
-    assert "tau 2" in loop.status["pending"]
+    assert (job.state, job.lines, loop.status.in_force) == ("pending", [], [])
+    assert "tau 2" in loop.status.pending
     assert loop.metric("moe_router_temperature", "max") == 1
-    loop.until(lambda: loop.status["in_force"])
-    assert loop.status["pending"] is None
+    loop.until(lambda: loop.status.in_force)
+    assert loop.status.pending is None
 
 
 def test_tau_says_so_when_the_complaint_is_load(folder):
     with closed_loop(folder, profile="fixed") as loop:
         loop.until(lambda: "expert_imbalance" in loop.conditions)
         assert "The complaint is load" in loop.do(tau=0.95).lines[1]
-        assert "rebalance --bias" in str(loop.status["recommendations"])
+        assert "rebalance --bias" in str(loop.status.recommendations)
 
 
 def test_a_dry_run_predicts_and_changes_nothing(loop):
@@ -63,7 +63,7 @@ def test_a_dry_run_predicts_and_changes_nothing(loop):
     change = {"bias_document": bias_document(loop.engine.model, np.eye(3, 16) * 3), "tau": 1.5, "layers": [0]}
     dry = loop.do(**change, dry_run=True).figures
     assert torch.equal(outputs(loop.model), loop.plain)
-    assert loop.status["journal"] == []
+    assert loop.status.journal == []
     assert 0 < dry["predicted"]["moved"] < 0.5
     real = loop.do(**change).figures
     for signal, tolerance in (("elbi", 0.07), ("entropy", 0.04)):
@@ -89,10 +89,10 @@ def test_changes_overlay_by_layer_and_lapse_on_their_own(loop):
     loop.do(tau=2, layers=[0, 1])
     loop.ask(tau=3, layers=[1, 2], ttl=1)
     assert loop.tuning.tau.tolist() == [2, 3, 3]
-    loop.until(lambda: loop.journal("lapsed") and not loop.status["pending"])
+    loop.until(lambda: loop.journal("lapsed") and not loop.status.pending)
     assert loop.tuning.tau.tolist() == [2, 2, 1]
     loop.do(tau=1.5)
-    assert [change["text"] for change in loop.status["in_force"]] == ["tau 1.5 in all layers"]
+    assert [change.text for change in loop.status.in_force] == ["tau 1.5 in all layers"]
 
 
 def test_a_persons_change_and_the_journal_outlast_both_sides(loop):
@@ -131,7 +131,7 @@ def test_the_hook_pauses_and_resumes(loop):
     assert (loop.engine.totals().tokens[0], loop.metric("moe_hook_paused")) == (tokens, 1)
     assert "paused" in loop.do(tau=2, dry_run=True).error
     loop.do(paused=False)
-    assert (loop.engine.totals().tokens[0] > tokens, loop.status["in_force"]) == (True, [])
+    assert (loop.engine.totals().tokens[0] > tokens, loop.status.in_force) == (True, [])
 
 
 def test_an_action_that_raises_in_the_engine_fails_and_the_old_settings_stay(folder, monkeypatch):
@@ -144,7 +144,7 @@ def test_an_action_that_raises_in_the_engine_fails_and_the_old_settings_stay(fol
         assert loop.metric("moe_actions_total", "cache_size", "failed") == 1
         loop.step(2)
         assert torch.equal(outputs(loop.model), before)
-        assert (loop.status["pending"], loop.tuning.tau.tolist()) == (None, [2, 2, 2])
+        assert (loop.status.pending, loop.tuning.tau.tolist()) == (None, [2, 2, 2])
 
 
 def test_temperature_is_tried_dry_on_a_corrected_router(folder):
@@ -199,7 +199,7 @@ def test_standing_settings_follow_the_config(loop, tmp_path):
     path = tmp_path / "bias.json"
     path.write_text(json.dumps(bias_document(loop.engine.model, np.eye(3, 16))))
     loop.configure({"tau": 2, "bias_file": path})
-    loop.until(lambda: len(loop.status["in_force"]) == 2)
+    loop.until(lambda: len(loop.status.in_force) == 2)
     standing = outputs(loop.model)
     loop.do(tau=3)
     assert "only the config has tau 2" in loop.do(reset=True).lines[0]

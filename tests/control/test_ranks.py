@@ -31,20 +31,20 @@ class Ranks(Loop):
             recorder = Recorder(identity(layers, rank=rank, ranks=ranks or len(stages)), CPU, folder, drops=True)
             steering = Steering(recorder.identity.model, CPU, select) if armed else None
             self.recorders.append(recorder)
-            self.tuners.append(Tuner(recorder, steering, select=select, knobs={"capacity_factor": self.set_capacity}))
+            self.tuners.append(Tuner(recorder, steering, select=select, setters={"capacity_factor": self.set_capacity}))
         self.set_capacity(None)
-        self.inbox = ScheduleReader(folder, "vllm", "test")
+        self.reader = ScheduleReader(folder, self.tuners[0].address)
         self.handle = SimpleNamespace(flush=lambda: [recorder.flush() for recorder in self.recorders])
         self.tick()
 
     def set_capacity(self, factor):
         self.capacity = factor or 1.0
-        self.recorders[0].report("capacity_factor", self.capacity)
+        self.recorders[0].reports.capacity_factor = self.capacity
 
     def step(self, times=1):
         for _ in range(times):
             self.number += 1
-            update = self.inbox.poll()
+            update = self.reader.poll()
             for rank, (recorder, tuner) in enumerate(zip(self.recorders, self.tuners, strict=True)):
                 if update and rank not in self.deaf:
                     tuner.apply(update, self.number)
@@ -72,7 +72,10 @@ def test_success_needs_every_rank(ranks):
     job = loop.ask(tau=2)
     loop.until(lambda: loop.tuners[0].tuning.actions)
     loop.step(2)
-    assert (job.state, loop.status["in_force"]) == ("pending", [])
+    assert (job.state, [change.text for change in loop.status.in_force]) == (
+        "pending",
+        ["tau 2 in all layers, on 1 of 2 ranks"],
+    )
     loop.deaf = set()
     assert "Acknowledged by 2 of 2 ranks from step" in loop.do(tau=2).lines[0]
 

@@ -14,6 +14,7 @@ from moescope import __version__
 from moescope.cli.doctor import command
 from moescope.cli.main import new_app
 from moescope.doctor.processes import check_processes
+from moescope.exchange.reports import Unseen
 from moescope.exchange.writer import RankWriter
 from tests.support.agent import MOESCOPE, eventually, identity, process, random_steps, running_agent
 from tests.support.nvml import FakeNvml, uuid
@@ -90,11 +91,11 @@ def test_it_follows_an_engine_from_absent_through_faults_to_ended(folder):
         assert code == 0 and "sees every layer" in remote and "folder" not in remote.split()[:2]
 
         writer.add(replace(steps, counts=steps.counts * [[1], [0]], tokens=steps.tokens * [1, 0]))
-        writer.reports["unseen"] = {"layers": [1], "remedy": "Choose another kernel."}
+        writer.reports.unseen = Unseen((1,), "Choose another kernel.")
         writer.publish()
         assert "Choose another kernel." in finds(folder, "misses tokens in layers [1]")
 
-        writer.reports["error"] = "ValueError: odd shape"
+        writer.reports.error = "ValueError: odd shape"
         writer.publish()
         finds(folder, "has stopped recording: ValueError: odd shape")
         writer.close()

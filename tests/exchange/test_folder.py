@@ -121,16 +121,14 @@ def test_a_full_file_system_loses_no_total(tmp_path):
         assert Reader(folder).poll().updates[0].state.totals.tokens[0] == 504 * 16
         with pytest.raises(OSError, match="No space"):
             (tmp_path / "more").write_bytes(bytes(1 << 20))
-        with pytest.raises(OSError, match="No space"):
-            publish(writer)
-        (tmp_path / "filler").unlink()
-        writer.publish()
+        publish(writer)  # Now there is no room for a second copy of its state.
         assert Reader(folder).poll().updates[0].state.totals.tokens[0] == 508 * 16
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-def test_other_users_can_read_a_rank_whatever_its_umask(folder):
+def test_a_named_user_can_read_a_rank_whatever_its_umask(folder, monkeypatch):
+    monkeypatch.setenv("MOESCOPE_AGENT_UID", "1001")
     before = os.umask(0o077)
     try:
         publish(RankWriter(folder, WHO))

@@ -13,7 +13,7 @@ import moescope
 from helm import schema
 from moescope.kube.manifests import rewrite
 from moescope.kube.sidecar import Options
-from moescope.settings.agent import load_settings
+from moescope.settings.sources import load_settings
 from tests.support import prometheus
 from tests.support.agent import eventually
 from tests.support.kube import CHART, Refused, deployment, program, render, run

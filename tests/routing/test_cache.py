@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from moescope.formats import open_routing
-from moescope.routing.cache import DECAY, CacheStatus, MissCurve, Popularity, ranking
+from moescope.routing.cache import DECAY, MissCurve, Popularity, ranking
 from moescope.routing.steps import Steps
 
 
@@ -88,8 +88,3 @@ def test_experts_that_were_long_idle_rank_by_number():
     assert ranking(popularity.scores).tolist() == [2, 3, 0, 1]
     popularity.update(np.array([[0, 9, 0, 0]]), np.array([9]), np.array([100_000]))
     assert ranking(popularity.scores).tolist() == [1, 0, 2, 3]
-
-
-@pytest.mark.parametrize("report", [None, "text", {"size": 1}, dict.fromkeys(CacheStatus.__annotations__, np.nan)])
-def test_a_report_that_makes_no_sense_is_no_status(report):
-    assert CacheStatus.of(report) is None

@@ -96,3 +96,14 @@ def test_variety_does_not_depend_on_how_tokens_are_batched(pattern, batch):
     firsts = np.concatenate([variety.firsts(ids[start : start + batch]) for start in range(0, 1500, batch)])
     np.testing.assert_array_equal(firsts, Variety().firsts(ids))
     assert firsts.sum() == 3 * len(set(pattern))
+
+
+def test_small_and_large_samples_of_one_load_compare_equal():
+    random = np.random.default_rng(1)
+    popularity = random.normal(0, 0.5, 256)
+    ids = np.argsort(-(popularity + random.gumbel(size=(16384, 256))), axis=1)[:, :8]
+    small = np.array([np.bincount(part.ravel(), minlength=256) for part in np.split(ids, 64)])
+    whole = measures.elbi(small.sum(axis=0))
+    assert measures.elbi(small).mean() < whole - 0.08
+    corrected = measures.elbi_beyond_chance(measures.elbi(small), small.mean(axis=1), 8 / 256)
+    assert corrected.mean() == pytest.approx(whole, abs=0.01)

@@ -1,7 +1,8 @@
 import pytest
 
 from moescope.errors import MoescopeError
-from moescope.settings.agent import LiveSettings, load_settings
+from moescope.settings.live import LiveSettings
+from moescope.settings.sources import load_settings
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_changes_are_taken_up_and_a_bad_one_leaves_the_last_good_settings(config
     config.write_text("profile: wrong")
     live.refresh()
     assert (live().profile, live.token) == ("fixed", "second") and "profile" in live.problem
-    config.write_text("")
+    config.write_text("{}")
     live.refresh()
     assert (live().profile, live.token, live.problem) == ("adaptive", None, None)
 

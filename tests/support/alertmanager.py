@@ -37,7 +37,7 @@ def alertmanager(home, wait=None):
     """
     received = defaultdict(list)
 
-    class ScheduleReader(BaseHTTPRequestHandler):
+    class Inbox(BaseHTTPRequestHandler):
         def do_POST(self):
             received[self.path[1:]].append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             self.send_response(200)
@@ -47,7 +47,7 @@ def alertmanager(home, wait=None):
         def log_message(self, *_):
             pass
 
-    with serving(ScheduleReader) as inbox:
+    with serving(Inbox) as inbox:
         config = yaml.safe_load(EXAMPLE.read_text().replace("/etc/alertmanager/secrets", str(home)))
         (home / "pagerduty-key").write_text("key")
         (home / "slack-webhook").write_text(f"{inbox}/slack")

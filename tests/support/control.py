@@ -9,11 +9,11 @@ import time
 import torch
 
 import moescope
+from moescope.api.control import Request
 from moescope.collectors.control import ControlCollector
 from moescope.control.loop import ControlLoop
-from moescope.control.manual import Request
 from moescope.monitor.monitor import Monitor
-from moescope.settings.agent import load_settings
+from moescope.settings.sources import load_settings
 from tests.support.models import tiny_model
 
 PROBE = torch.arange(3, 35)[None]
@@ -75,7 +75,7 @@ class Loop:
 
     @property
     def tuning(self):
-        return self.control.of(self.engine).link.wanted
+        return self.control.of(self.engine).reconciler.wanted
 
     @property
     def conditions(self):

@@ -15,8 +15,7 @@ from torch import nn
 import moescope
 from moescope.exchange.folder import Folder
 from moescope.exchange.frames import read_frame
-from moescope.exchange.rank import RankState
-from moescope.exchange.tuning import Schedule, schedule_path, write_schedule
+from moescope.exchange.tuning import Schedule, write_schedule
 from moescope.routing.tuning import Tuning
 
 WIDTH = 16
@@ -59,23 +58,23 @@ def run(model, seed=0, **options):
 def state(handle):
     handle.flush()
     recorder = handle.hook.recorder
-    return RankState.of(*read_frame(recorder.folder.state(recorder.instance)))
+    return read_frame(recorder.folder.state(recorder.instance))  # The rig lacks the agent's libraries, as engines do.
 
 
 def seen(handle):
-    own = state(handle)
-    totals = {name: values.tolist() for name, values in vars(own.totals).items()}
-    return totals | {"reports": own.reports, "parameters": vars(own.identity.model.parameters or own.identity.model)}
+    header, totals = state(handle)
+    known = {"reports": header["reports"], "parameters": header["identity"]["model"]["parameters"]}
+    return {name: values.tolist() for name, values in totals.items()} | known
 
 
 def steer(handle, model, tuning):
     recorder, name = handle.hook.recorder, str(time.monotonic())
     recorder.folder.create_for_agent()
-    path = schedule_path(recorder.folder, "deepspeed", recorder.identity.model.name)
+    path = recorder.folder.schedule(recorder.reports.steering.address)
     write_schedule(path, Schedule(name, ((tuning, math.inf),)))
-    while state(handle).reports["steering"]["orders"] != name:
+    while recorder.reports.steering.orders != name:
         run(model)
-    return state(handle).reports
+    return seen(handle)["reports"]
 
 
 def alone(root):
@@ -114,9 +113,9 @@ def alone(root):
     before, steps = run(model), []
     with moescope.attach(model, root) as handle:
         for tuning in (Tuning(capacity_factor=8.0), Tuning()):
-            reports, earlier = steer(handle, model, tuning), state(handle).totals.dropped.sum()
+            reports, earlier = steer(handle, model, tuning), state(handle)[1]["dropped"].sum()
             same = all(map(torch.equal, before, run(model)))
-            dropped = state(handle).totals.dropped.sum() - earlier
+            dropped = state(handle)[1]["dropped"].sum() - earlier
             steps.append({"factor": reports["capacity_factor"], "dropped": dropped, "same": same})
         steer(handle, model, Tuning(capacity_factor=8.0))
     results["capacity"] = {"steps": steps, "detached": all(map(torch.equal, before, run(model)))}

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import transformers
 
+from moescope.exchange.decoding import decode_state
 from moescope.exchange.frames import read_frame
-from moescope.exchange.rank import RankState
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -73,5 +73,5 @@ def generation_masks(prompt_mask, output, eos):
 
 def published(folder):
     """The state of each rank in the exchange folder, oldest first."""
-    states = [RankState.of(*read_frame(path)) for path in folder.ranks.glob("*.state")]
+    states = [decode_state(read_frame(path)) for path in folder.ranks.glob("*.state")]
     return sorted(states, key=lambda state: state.started)

@@ -28,8 +28,8 @@ from sglang.srt.runtime_context import get_context, get_flags, get_parallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from moescope.exchange.decoding import decode_state
 from moescope.exchange.frames import read_frame
-from moescope.exchange.rank import RankState
 from moescope.exchange.tuning import TuningUpdate
 from moescope.hook.engines.sglang import plugin
 from moescope.hook.engines.sglang.hook import SglangHook
@@ -121,7 +121,7 @@ class Rank:
 
 def published(recorder):
     recorder.flush()
-    return RankState.of(*read_frame(recorder.folder.state(recorder.instance)))
+    return decode_state(read_frame(recorder.folder.state(recorder.instance)))
 
 
 @contextlib.contextmanager
@@ -144,7 +144,7 @@ def padded(logits, rows):
 
 def expect(states, logits):
     totals = sum((state.totals for state in states[1:]), states[0].totals)
-    errors = [state.reports["error"] for state in states if "error" in state.reports]
+    errors = [state.reports.error for state in states if state.reports.error]
     assert not errors, errors
     counts = [np.bincount(side.topk(TOP_K).indices.flatten(), minlength=EXPERTS) for side in (logits, -logits)]
     np.testing.assert_array_equal(totals.counts, counts)
@@ -265,7 +265,7 @@ def a_fused_kernel_stays_in_use_and_shows_in_the_coverage():
         rank.state()
         state = rank.state()
     assert (state.totals.tokens.tolist(), state.totals.scheduled.tolist()) == ([9, 0], [9, 9])
-    assert state.reports["unseen"]["layers"] == [4] and "--moe-runner-backend" in state.reports["unseen"]["remedy"]
+    assert state.reports.unseen.layers == (4,) and "--moe-runner-backend" in state.reports.unseen.remedy
 
 
 def an_error_stops_the_recording_and_not_the_engine():
@@ -274,7 +274,7 @@ def an_error_stops_the_recording_and_not_the_engine():
         rank.hook._staging.ids = None
         weights = rank.step(9, lambda: rank.layers(REAL[:9]))[0]
         assert torch.allclose(weights.sort().values, REAL[:9].topk(TOP_K).values.softmax(-1).sort().values)
-        assert "error" in rank.state().reports
+        assert rank.state().reports.error
 
 
 def armed(number):
@@ -291,7 +291,7 @@ def steering_waits_for_every_rank_and_then_reaches_a_graph_that_was_captured_neu
     alone = armed(0)
     alone.hook.steering.start(0)
     alone.hook.steering.apply(steer)
-    assert "every node" in alone.state().reports["steering"]["error"]
+    assert "every node" in alone.state().reports.steering.error
 
     with ranked(1, 2, all_to_all=True):
         plain, rank = Rank(2, shared=1).layers(REAL[:16]), armed(1)
@@ -312,7 +312,7 @@ def an_unknown_version_shows_as_no_coverage():
     assert plugin._forward(lambda runner, batch: "ran", runner, SimpleNamespace(input_ids=range(7))) == "ran"
     state = published(plugin._unwatched.recorder)
     assert (state.totals.tokens.tolist(), state.totals.scheduled.tolist()) == ([0, 0], [7, 7])
-    assert "renamed.Away.method" in state.reports["unseen"]["remedy"]
+    assert "renamed.Away.method" in state.reports.unseen.remedy
 
 
 if __name__ == "__main__":

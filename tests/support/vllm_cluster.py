@@ -169,7 +169,7 @@ class Worker:
         }  # fmt: skip
         self.vllm_config = Fields(
             parallel_config=Fields(**parallel | cluster.parallel),
-            model_config=Fields(served_model_name="served", hf_text_config=None),
+            model_config=Fields(served_model_name="served", hf_text_config=None, get_num_experts=lambda: EXPERTS),
             compilation_config=Fields(mode=0, cudagraph_mode=cluster.graphs, max_cudagraph_capture_size=0),
             scheduler_config=Fields(max_num_batched_tokens=64),
             kernel_config=Fields(monokernel=False),

@@ -30,7 +30,7 @@ def command(
 ) -> None:
     """Watch an exchange folder, and serve its metrics and the live page."""
     from moescope.server.serving import serving
-    from moescope.settings.agent import LiveSettings
+    from moescope.settings.live import LiveSettings
 
     log = start_logging()
     stop = stop_signal()

@@ -28,7 +28,8 @@ def command(
     from moescope.demo import trace
     from moescope.demo.fault import Fault
     from moescope.server.serving import serving
-    from moescope.settings.agent import LiveSettings, load_settings
+    from moescope.settings.live import LiveSettings
+    from moescope.settings.sources import load_settings
 
     start_logging()
     stop, fault = stop_signal(), Fault(injected=False)

@@ -41,10 +41,10 @@ def command(
     top_k: Annotated[int | None, typer.Option(min=1, help="Experts for a token, if the file does not say.")] = None,
 ) -> None:
     """Say whether the routing in a file is healthy, what changed, and what to do."""
-    from moescope.formats.recording import replacing
+    from moescope.formats.recording import writing
     from moescope.report.document import report
     from moescope.report.scan import ScanOptions
-    from moescope.settings.agent import load_settings
+    from moescope.settings.sources import load_settings
 
     if (
         html
@@ -62,7 +62,7 @@ def command(
         from moescope.report.outline import headline
         from moescope.report.page import page
 
-        with replacing(html) as out:
+        with writing(html) as out:
             out.write(page(document).encode())
         typer.echo(printable(f"{headline(document)[1]}. Wrote {html}"), err=as_json)
     elif not as_json:

@@ -32,7 +32,8 @@ def command(
     """Run COMMAND with the hook attached to the models that it uses, and an agent beside it. Exits as COMMAND does."""
     from moescope.exchange.presence import is_watched
     from moescope.server.serving import serving
-    from moescope.settings.agent import LiveSettings, load_settings
+    from moescope.settings.live import LiveSettings
+    from moescope.settings.sources import load_settings
 
     log = start_logging()
     flags = {"dir": dir, "listen": listen, "profile": profile, "auto": auto}

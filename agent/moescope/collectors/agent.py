@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from moescope import __version__
 from moescope.collectors.metric import Metric, Sample
-from moescope.settings.agent import LiveSettings
+from moescope.settings.live import LiveSettings
 
 INFO = Metric("moe_agent_info", "gauge", "Always 1.", ("version", "profile"))
 SETTINGS_VALID = Metric("moe_agent_settings_valid", "gauge", "0 while the agent ignores a setting that is not valid.")

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from moescope.collectors.metric import ENGINE, Metric, Sample
 from moescope.monitor.engine import Engine
 from moescope.monitor.monitor import Monitor
-from moescope.routing.cache import CacheStatus
 from moescope.routing.measures import ratio
 
 CURVE_POINTS = 32
@@ -46,15 +45,15 @@ def _samples(engine: Engine) -> Iterator[Sample]:
         ratios = engine.misses.ratios()
         for size in sorted({-(-point * experts // CURVE_POINTS) for point in range(1, CURVE_POINTS + 1)}):
             yield PREDICTED(ratios[size], *labels, str(size))
-    if "cache" not in engine.latest.reports:
+    if (status := engine.latest.reports.cache) is None:
         return
-    totals = engine.totals()
+    totals = engine.counters()[1]
     yield LOOKUPS(totals.cache_lookups.sum(), *labels)
     yield MISSES(totals.cache_misses.sum(), *labels)
     yield LOADED(totals.cache_bytes.sum(), *labels)
     yield STALL(totals.cache_stall.sum(), *labels)
     yield HIT_RATIO(1 - float(ratio(window.cache_misses.sum(), window.cache_lookups.sum())), *labels)
-    if engine.ranks and not engine.stale and (status := CacheStatus.of(engine.latest.reports["cache"])):
+    if engine.ranks and not engine.stale:
         yield SIZE(status.size, *labels)
         yield MAXIMUM(status.maximum, *labels)
         yield RESIDENT(status.size * status.slot_bytes, *labels)

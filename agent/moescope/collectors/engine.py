@@ -35,7 +35,7 @@ class EngineCollector:
 
     def collect(self) -> Iterator[Sample]:
         for engine in self._monitor.engines:
-            labels, model, identity, totals = engine.labels, engine.model, engine.latest.identity, engine.totals()
+            labels, model, identity, totals = engine.labels, engine.model, engine.latest.identity, engine.counters()[1]
             shape = map(str, (len(model.layers), model.experts, model.top_k))
             yield INFO(1, *labels, model.fingerprint, identity.kind, identity.version, *shape)
             yield UP(engine.up, *labels)

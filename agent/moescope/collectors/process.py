@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import psutil
@@ -23,9 +24,6 @@ CGROUP_MEMORY = Metric("moe_cgroup_memory_bytes", "gauge", "Memory charged to th
 CGROUP_LIMIT = Metric("moe_cgroup_memory_limit_bytes", "gauge", "Memory limit of the engine's container.", ENGINE)
 CGROUP_CORES = Metric("moe_cgroup_cpu_limit_cores", "gauge", "CPU limit of the engine's container.", ENGINE)
 
-_OF_RANK = {"cpu_seconds": RANK_CPU, "resident_bytes": RANK_MEMORY}
-_OF_CONTAINER = {"cgroup_bytes": CGROUP_MEMORY, "cgroup_limit_bytes": CGROUP_LIMIT, "cgroup_limit_cores": CGROUP_CORES}
-
 
 class ProcessCollector:
     name = "process"
@@ -37,16 +35,17 @@ class ProcessCollector:
     def collect(self) -> Iterator[Sample]:
         for engine in self._monitor.engines:
             for state in filter(engine.is_fresh, engine.ranks):
-                for name, value in state.reports.get("process", {}).items():
-                    if name in _OF_RANK:
-                        yield _OF_RANK[name](value, *engine.labels, str(state.identity.rank))
-                    elif name in _OF_CONTAINER:
-                        yield _OF_CONTAINER[name](value, *engine.labels)
+                if usage := state.reports.process:
+                    yield RANK_CPU(usage.cpu_seconds, *engine.labels, str(state.identity.rank))
+                    yield RANK_MEMORY(usage.resident_bytes or math.nan, *engine.labels, str(state.identity.rank))
+                    yield CGROUP_MEMORY(usage.cgroup_bytes or math.nan, *engine.labels)
+                    yield CGROUP_LIMIT(usage.cgroup_limit_bytes or math.nan, *engine.labels)
+                    yield CGROUP_CORES(usage.cgroup_limit_cores or math.nan, *engine.labels)
         for mode, seconds in psutil.cpu_times()._asdict().items():
             if mode in ("user", "system", "idle", "iowait", "steal"):
                 yield HOST_CPU(seconds, mode)
         memory, spent = psutil.virtual_memory(), self._agent.cpu_times()
-        yield HOST_CORES(psutil.cpu_count() or float("nan"))
+        yield HOST_CORES(psutil.cpu_count() or math.nan)
         yield HOST_MEMORY(memory.total)
         yield HOST_AVAILABLE(memory.available)
         yield AGENT_CPU(spent.user + spent.system)

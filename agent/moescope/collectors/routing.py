@@ -66,13 +66,14 @@ class RoutingCollector:
 
 
 def _samples(engine: Engine) -> Iterator[Sample]:
-    labels, measures, window, totals = engine.labels, engine.measures, engine.window, engine.totals()
+    labels, measures, window, (layers, totals) = engine.labels, engine.measures, engine.window, engine.counters()
 
     def by_layer(metric: Metric, values: Array, *more: str) -> Iterator[Sample]:
         for layer, value in zip(engine.model.layers, values.tolist(), strict=True):
             yield metric(value, *labels, str(layer), *more)
 
-    yield from by_layer(TOKENS, totals.tokens)
+    for layer, tokens in zip(layers, totals.tokens.tolist(), strict=True):
+        yield TOKENS(tokens, *labels, str(layer))
     yield from by_layer(ELBI, measures.elbi)
     yield from by_layer(ROUTER_ENTROPY, measures.router_entropy)
     yield from by_layer(LOAD_ENTROPY, measures.load_entropy)

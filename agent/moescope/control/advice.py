@@ -1,46 +1,58 @@
 """What the controller recommends. It costs the engine nothing, so it is always there."""
 
-from __future__ import annotations
+from collections.abc import Iterator
 
+from moescope.api.control import Request
 from moescope.health.verdict import Verdict
 from moescope.monitor.engine import Engine
-from moescope.routing.cache import CacheStatus
 from moescope.settings.agent import Settings
+from moescope_rebalance import REMEDIES
 from moescope_rebalance.cache import CacheChoice, choose_size
-from moescope_rebalance.controller import REMEDIES
+
+_LOAD_CONDITIONS = ("hot_expert", "expert_imbalance", "dead_experts", "device_imbalance", "overflow")
 
 
-def calls(engine: Engine) -> dict[str, list[Verdict]]:
-    """The verdicts that call the controller, by the action that cures them."""
-    called: dict[str, list[Verdict]] = {}
+def needed_actions(engine: Engine) -> dict[str, list[Verdict]]:
+    """The verdicts that are bad enough to act on, by the action that cures them."""
+    needed: dict[str, list[Verdict]] = {}
     for verdict in () if engine.stale else engine.health.verdicts:
         if verdict.actionable and verdict.condition in REMEDIES:
-            called.setdefault(REMEDIES[verdict.condition], []).append(verdict)
-    return called
+            needed.setdefault(REMEDIES[verdict.condition], []).append(verdict)
+    return needed
 
 
-def cache_choice(engine: Engine, settings: Settings) -> tuple[CacheStatus, CacheChoice] | None:
-    """The cache, and the smallest size at which its condition resolves."""
-    if (cache := CacheStatus.of(engine.latest.reports.get("cache"))) is None:
-        return None
-    target = settings.conditions.cache_misses * (1 - settings.conditions.hysteresis)
-    choice = choose_size(engine.misses.ratios(), target, **vars(cache))
-    return (cache, choice) if choice else None
+def cache_choice(engine: Engine, settings: Settings) -> CacheChoice | None:
+    """The smallest cache at which its condition resolves."""
+    cache, target = engine.latest.reports.cache, settings.conditions.cache_misses * (1 - settings.conditions.hysteresis)
+    return choose_size(engine.misses.ratios(), target, **vars(cache)) if cache else None
 
 
 def advice(action: str, engine: Engine, settings: Settings) -> tuple[str, str]:
     """A sentence, and the command to run next."""
-    if action == "cache_size" and (found := cache_choice(engine, settings)):
-        cache, choice = found
+    reports = engine.latest.reports
+    if action == "cache_size" and reports.cache and (choice := cache_choice(engine, settings)):
         text = f"A cache of {choice.size} experts a layer would miss {choice.miss_ratio:.1%} of routes."
         if choice.limit:
             text += f" It needs {choice.needed}, which its {choice.limit} does not allow."
-        return text, f"rebalance --cache-size {choice.size}" if choice.size > cache.size else ""
-    if action == "capacity_factor" and isinstance(factor := engine.latest.reports.get(action), int | float):
-        command = f"rebalance --capacity-factor {factor * settings.controller.capacity_step:.3g}"
+        return text, f"rebalance --cache-size {choice.size}" if choice.size > reports.cache.size else ""
+    if action == "capacity_factor" and reports.capacity_factor is not None:
+        command = f"rebalance --capacity-factor {reports.capacity_factor * settings.controller.capacity_step:.3g}"
         return "More capacity would drop fewer routes, and take more memory and time.", command
     return {
         "tau": ("A temperature can restore the baseline's entropy.", "rebalance --tau auto --dry-run"),
         "bias": ("A selection bias can even out the experts, at a cost in quality.", "rebalance --bias 0.2 --dry-run"),
         "placement": ("A new placement can even out the GPUs, and changes no output.", "rebalance plan"),
     }.get(action, ("The engine does not say what its limit is.", ""))
+
+
+def cautions(request: Request, engine: Engine) -> Iterator[str]:
+    """For a person who may have picked the wrong action, or not know its cost."""
+    held = [verdict.condition for verdict in engine.health.verdicts]
+    load = [condition for condition in held if condition in _LOAD_CONDITIONS]
+    instead = "`rebalance plan` evens out GPUs at no cost in quality, and `--bias` evens out experts at some."
+    if request.tau not in (None, 1) and load:
+        yield f"The complaint is load ({', '.join(load)}), which temperature cannot cure. {instead}"
+    elif request.tau not in (None, 1) and "entropy_shift" not in held:
+        yield f"Temperature moves entropy, and cannot balance load. {instead}"
+    if "bias" in request.actions:
+        yield "A bias costs quality, most of all on memorised text; `rebalance evaluate` measures how much."

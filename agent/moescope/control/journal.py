@@ -7,10 +7,10 @@ import logging
 import time
 from collections import Counter, deque
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from moescope.exchange.frames import replace_file
+from moescope.api.control import JournalEntry
+from moescope.atomic import replacing
 
 VERSION = 1
 KEPT = 1000
@@ -19,39 +19,29 @@ OUTCOMES = ("applied", "failed", "rolled_back", "lapsed")  # of changes; other e
 log = logging.getLogger("moescope")
 
 
-@dataclass(frozen=True)
-class Entry:
-    time: float  # Unix
-    model: str
-    engine: str
-    action: str
-    source: str  # "manual", "automatic" or "config"
-    outcome: str
-    text: str
-
-    def line(self) -> bytes:
-        return json.dumps({"version": VERSION} | vars(self)).encode() + b"\n"
+def _line(entry: JournalEntry) -> bytes:
+    return json.dumps({"version": VERSION} | vars(entry)).encode() + b"\n"
 
 
 class Journal:
     def __init__(self, path: Path) -> None:
         self.counts: Counter[tuple[str, ...]] = Counter()  # by model, engine, action and outcome, since the start
         self._path = path
-        self._entries: deque[Entry] = deque(maxlen=KEPT)
+        self._entries: deque[JournalEntry] = deque(maxlen=KEPT)
         self._appended = KEPT  # The first write starts a clean file, in case a crash cut the last line short.
         with suppress(OSError), path.open("rb") as file:
             for line in file:
                 with suppress(ValueError, TypeError, KeyError, AttributeError):
                     fields = json.loads(line)
                     if fields.pop("version") == VERSION:
-                        self._entries.append(Entry(float(fields.pop("time")), **fields))
+                        self._entries.append(JournalEntry(float(fields.pop("time")), **fields))
 
-    def of(self, labels: tuple[str, ...]) -> list[Entry]:
+    def of(self, labels: tuple[str, ...]) -> list[JournalEntry]:
         """One engine's entries, the newest first."""
         return [entry for entry in reversed(self._entries) if (entry.model, entry.engine) == labels]
 
     def write(self, labels: tuple[str, ...], action: str, source: str, outcome: str, text: str) -> None:
-        entry = Entry(time.time(), labels[0], labels[1], action, source, outcome, text)
+        entry = JournalEntry(time.time(), labels[0], labels[1], action, source, outcome, text)
         self._entries.append(entry)
         self.counts[*labels, action, outcome] += 1
         level = logging.WARNING if outcome in ("failed", "rolled_back") else logging.INFO
@@ -59,11 +49,12 @@ class Journal:
         try:
             if self._appended >= KEPT:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-                replace_file(self._path, map(Entry.line, self._entries))
+                with replacing(self._path) as file:
+                    file.writelines(map(_line, self._entries))
                 self._appended = 0
             else:
                 with self._path.open("ab") as file:
-                    file.write(entry.line())
+                    file.write(_line(entry))
                 self._appended += 1
         except OSError as error:
             self._appended = KEPT

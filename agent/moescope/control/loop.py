@@ -1,64 +1,67 @@
-"""The control loop: one job at a time for each engine, a person's before the controller's."""
+"""The control loop: each engine's jobs, a person's before the controller's."""
 
-from __future__ import annotations
-
-import math
-import time
+import os
 from collections import deque
 from functools import partial
-from typing import Any
 
-from moescope.control.advice import advice, calls
-from moescope.control.automatic import Automatic, allowed
-from moescope.control.channel import Link
+from moescope.api.control import EngineControl, Recommendation, Request
+from moescope.control import status
+from moescope.control.advice import advice, needed_actions
+from moescope.control.automatic import Controller, allowed
+from moescope.control.config import ConfigFollower
 from moescope.control.jobs import Job
 from moescope.control.journal import Journal
-from moescope.control.manual import Request, carry_out
+from moescope.control.manual import carry_out, check_request
+from moescope.control.reconciler import Reconciler
 from moescope.errors import MoescopeError
-from moescope.exchange.frames import replace_file
+from moescope.exchange.rank import EngineKey
 from moescope.monitor.engine import Engine
-from moescope.monitor.ledger import Key
 from moescope.monitor.monitor import Monitor
-from moescope.routing.tuning import ACTIONS
+from moescope.routing.actions import ACTIONS
 
 _SHOWN_ENTRIES = 20
+_REMEMBERED_JOBS = 64
 
 
-class Control:
+class EngineLoop:
     """One engine's share of the loop."""
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
-        self.automatic = Automatic(link)
-        self.manual: Job | None = None
-        self._own: Job | None = None
+    def __init__(self, reconciler: Reconciler) -> None:
+        self.reconciler = reconciler
+        self.controller = Controller(reconciler)
+        self.config = ConfigFollower(reconciler)
+        self._changing: list[Job] = []  # a person's latest request that is not a dry run
+        self._dry_runs: list[Job] = []
 
     def tick(self, now: float, frozen: bool) -> None:
-        link = self.link
-        link.tick(now)
-        may = allowed(link.settings())
-        link.drop([c for c in link.of("automatic") if c.action not in may], "lapsed", "it is no longer in `auto`")
-        if self._own and (frozen or self.automatic.action not in may):
-            self._own.cancel("automation was stopped")
-        if self.manual and self.manual.running:
-            self.manual.advance()
-        elif self._own and self._own.running:
-            self._own.advance()
-        elif not frozen and (job := self.automatic.next_job(now)):
-            self._own = job
+        self.reconciler.tick(now)
+        self._dry_runs = [job for job in self._dry_runs if job.running]
+        for job in (*self._changing, *self._dry_runs, *self.config.jobs):
             job.advance()
+        self.config.tick()
+        # A change that only waits for an idle rank must not hold up the controller.
+        busy = any(job.state in ("sampling", "measuring") for job in self._changing)
+        self.controller.tick(now, frozen=frozen, may_start=not busy)
 
     def start(self, request: Request) -> Job:
-        self.cancel("a later request took its place; `rebalance --status` shows what is in force")
-        limits = self.link.settings().controller
-        # Without the longer rest, the controller would undo a reset at once.
-        self.automatic.rest(limits.review_seconds if request.reset else limits.pause_seconds)
-        self.manual = Job(partial(carry_out, request, self.link))
-        self.manual.advance()
-        return self.manual
+        """A dry run disturbs no other job."""
+        if not request.dry_run:
+            for job in self._changing:
+                job.cancel("a later request took its place; `rebalance --status` shows what is in force")
+        if request.reset:  # Without the rest, the controller would undo it at once.
+            self.controller.cancel()
+            self.controller.rest(self.reconciler.settings().controller.review_seconds)
+        job = Job(partial(carry_out, request, self.reconciler))
+        if request.dry_run:
+            self._dry_runs.append(job)
+        else:
+            self._changing = [job]
+        return job
 
     def cancel(self, why: str) -> None:
-        for job in filter(None, (self.manual, self._own)):
+        self.controller.cancel()
+        self.config.cancel()
+        for job in (*self._changing, *self._dry_runs):
             job.cancel(why)
 
 
@@ -67,45 +70,45 @@ class ControlLoop:
 
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
-        self.journal = Journal(monitor.settings().state_folder / "journal.jsonl")
-        self._controls: dict[Key, Control] = {}
-        self._jobs: deque[Job] = deque(maxlen=64)
+        self.journal = Journal(monitor.state_dir / "journal.jsonl")
+        self._loops: dict[EngineKey, EngineLoop] = {}
+        self._jobs: deque[Job] = deque()
         self._flag = monitor.folder.agent / "frozen"
-        try:
-            self._frozen = self._flag.exists()
-        except OSError:
-            self._frozen = False
+        self._frozen = os.path.exists(self._flag)
 
     @property
     def frozen(self) -> bool:
         return self._frozen or self.monitor.settings().controller.frozen
 
-    def of(self, engine: Engine) -> Control:
-        if engine.key not in self._controls:
-            self._controls[engine.key] = Control(Link(engine, self.monitor.settings, self.journal))
-        control = self._controls[engine.key]
-        if control.link.engine is not engine:
-            control.cancel("the engine has changed")
-            control.link.engine = engine
-        return control
+    def of(self, engine: Engine) -> EngineLoop:
+        if engine.key not in self._loops:
+            self._loops[engine.key] = EngineLoop(Reconciler(engine, self.monitor.settings, self.journal))
+        loop = self._loops[engine.key]
+        if loop.reconciler.engine is not engine:
+            loop.cancel("the engine has changed")
+            loop.reconciler.engine = engine
+        return loop
 
     def tick(self, now: float) -> None:
-        controls = {engine.key: self.of(engine) for engine in self.monitor.engines}
-        self._controls = controls
-        for control in controls.values():
-            control.tick(now, self.frozen)
+        loops = {engine.key: self.of(engine) for engine in self.monitor.engines}
+        for key in self._loops.keys() - loops.keys():
+            self._loops.pop(key).cancel("the engine has ended")
+        for loop in loops.values():
+            loop.tick(now, self.frozen)
 
     def close(self) -> None:
         """Automatic changes end now, rather than with their leases."""
-        for control in self._controls.values():
-            control.cancel("the agent is stopping")
-            control.link.drop(control.link.of("automatic"), "lapsed", "the agent stopped")
+        for loop in self._loops.values():
+            loop.cancel("the agent is stopping")
+            loop.reconciler.drop(loop.reconciler.changes.of("automatic"), "lapsed", "the agent stopped")
 
     def submit(self, engine: Engine, request: Request) -> Job:
-        control = self.of(engine)
-        request.check(control.link)
-        self._jobs.append(control.start(request))
-        return self._jobs[-1]
+        loop = self.of(engine)
+        check_request(request, loop.reconciler)
+        self._jobs.append(job := loop.start(request))
+        if len(self._jobs) > _REMEMBERED_JOBS:
+            self._jobs.popleft().cancel("too many later requests are waiting")
+        return job
 
     def job(self, id: str) -> Job:
         for job in self._jobs:
@@ -114,57 +117,42 @@ class ControlLoop:
         raise MoescopeError("the agent does not know this request, perhaps after a restart; see `rebalance --status`")
 
     def freeze(self, frozen: bool) -> None:
-        """Changes that have passed their check stay in force. It outlasts a restart of the agent."""
+        """Changes that have been verified stay in force. It outlasts a restart of the agent."""
         if not frozen and self.monitor.settings().controller.frozen:
             raise MoescopeError("the config has `controller.frozen`; change it there")
         if frozen != self._frozen:
             self._frozen = frozen
-            for control in self._controls.values():
-                control.link.note("freeze", "manual", "noted", f"automation {'frozen' if frozen else 'unfrozen'}")
+            for loop in self._loops.values():
+                loop.reconciler.note("freeze", "manual", "noted", f"automation {'frozen' if frozen else 'unfrozen'}")
         try:
-            replace_file(self._flag, []) if frozen else self._flag.unlink(missing_ok=True)
+            self._flag.touch() if frozen else self._flag.unlink(missing_ok=True)
         except OSError as error:
             raise MoescopeError(f"done, but only until the agent restarts: {error}") from None
 
-    def describe(self, engine: Engine) -> dict[str, Any]:
-        """JSON for the page and for `rebalance --status`."""
-        control, now = self.of(engine), time.monotonic()
-        link = control.link
-        # Beside a rank that does not read orders, only its answer tells.
-        theirs = {action for answer in link.answers if answer for action in answer.actions} if link.refusal("") else ()
-        waiting = [change.text for change in link.changes if not change.confirmed]
-        return {
-            "frozen": self.frozen,
-            "auto": allowed(link.settings()),
-            "in_force": [
-                {
-                    "action": change.action,
-                    "text": change.text,
-                    "source": change.source,
-                    "expires_in": max(0, round(change.expires - now)) if math.isfinite(change.expires) else None,
-                }
-                for change in link.changes
-                if change.confirmed and engine.ranks
-            ]
-            + [{"action": name, "text": name, "source": "another pod", "expires_in": None} for name in sorted(theirs)],
-            "pending": f"{' and '.join(waiting) or 'new settings'}, from the engine's next step"
-            if link.pending
-            else None,
-            "recommendations": [
-                self._recommendation(control, action, verdicts[0].condition)
-                for action, verdicts in calls(engine).items()
+    def describe(self, engine: Engine) -> EngineControl:
+        reconciler = self.of(engine).reconciler
+        return EngineControl(
+            *engine.labels,
+            frozen=self.frozen,
+            auto=allowed(reconciler.settings()),
+            in_force=status.in_force(reconciler),
+            pending=status.pending(reconciler),
+            recommendations=[
+                self._recommendation(engine, action, verdicts[0].condition)
+                for action, verdicts in needed_actions(engine).items()
             ],
-            "journal": [
-                {name: getattr(entry, name) for name in ("time", "action", "source", "outcome", "text")}
-                for entry in self.journal.of(engine.labels)[:_SHOWN_ENTRIES]
-            ],
-            "refusals": {action: why for action in ACTIONS if (why := link.refusal(action))},
-        }
+            journal=self.journal.of(engine.labels)[:_SHOWN_ENTRIES],
+            refusals={action: why for action in ACTIONS if (why := reconciler.channel.refusal(action))},
+        )
 
-    def _recommendation(self, control: Control, action: str, condition: str) -> dict[str, str]:
-        link, automatic = control.link, control.automatic
-        text, command = advice(action, link.engine, link.settings())
-        if action in allowed(link.settings()):
-            why = "automation is frozen" if self.frozen else automatic.held_back(action) or automatic.said.get(action)
+    def _recommendation(self, engine: Engine, action: str, condition: str) -> Recommendation:
+        controller, settings = self.of(engine).controller, self.monitor.settings()
+        text, command = advice(action, engine, settings)
+        if action in allowed(settings):
+            why = (
+                "automation is frozen"
+                if self.frozen
+                else controller.held_back(action) or controller.stopped.get(action)
+            )
             text += f" The controller has stopped: {why}." if why else " The controller is seeing to it."
-        return {"action": action, "condition": condition, "text": text, "command": command}
+        return Recommendation(action, condition, text, command)

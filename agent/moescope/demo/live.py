@@ -34,7 +34,7 @@ def play(name: str, folder: Folder, fault: Fault, stop: threading.Event) -> None
         for prompt in itertools.takewhile(lambda _: not stop.is_set(), itertools.cycle(prompts)):
             ids = torch.tensor([encode(tokenizer, prompt, _PROMPT_TOKENS)], device=model.device)
             injected = fault.injected
-            handle.hook.recorder.report("note", fault.note(found.model) if injected else None)
+            handle.hook.recorder.reports.note = fault.note(found.model) if injected else None
             with _collapsed(found.layers[faulty_rows(len(found.layers))]) if injected else nullcontext():
                 model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=_NEW_TOKENS, do_sample=False)
 

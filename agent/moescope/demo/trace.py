@@ -27,7 +27,7 @@ def play(folder: Folder, fault: Fault, stop: threading.Event) -> None:
             writer.add(batch)
         for steps in itertools.cycle([block for batch in batches for block in batch.blocks(_BLOCK_TOKENS)]):
             injected = fault.injected
-            writer.reports["note"] = fault.note(recording.model) if injected else None
+            writer.reports.note = fault.note(recording.model) if injected else None
             writer.add(_collapsed(steps, recording.model.top_k) if injected else steps)
             writer.publish()
             if stop.wait(_BLOCK_SECONDS):

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-_SHARED = 0o1777  # As /tmp: any user adds files, and only their owner replaces them.
+from moescope.exchange.users import AGENT_UID, ENGINE_UID, UntrustedOwner, check_owner, named_users
+
+# For two users, as /tmp: anyone adds files, and only their owner replaces them. Readers check each file's owner.
+_SHARED = 0o1777
 
 
 def _private_root() -> Path:
@@ -45,19 +48,24 @@ class Folder:
     def lock(self, instance: str) -> Path:
         return self.ranks / f"{instance}.lock"
 
-    def create(self) -> None:
-        """Makes what is missing, so that either side can start first. A folder that exists keeps its mode."""
-        private = self.root == _private_root()
-        _make(self.root, 0o700 if private else _SHARED)
-        if private and self.root.lstat().st_uid != os.getuid():
-            raise PermissionError(f"{self.root} belongs to another user; set MOESCOPE_DIR")
-        _make(self.ranks, _SHARED)
+    def schedule(self, address: str) -> Path:
+        return self.agent / f"{address}.orders"
+
+    def create(self, users: tuple[str, str] = (AGENT_UID, ENGINE_UID)) -> None:
+        """Makes what is missing, so that either side can start first. A folder that exists keeps its mode.
+
+        Anyone can take a name in /dev/shm first, so this raises UntrustedOwner for a stranger's folder.
+        """
+        for path in (self.root, self.ranks):
+            _make(path, _SHARED if named_users(*users) else 0o700)
+            for status in (path.lstat(), path.stat()):
+                check_owner(path, status.st_uid, *users)
 
     def create_for_agent(self) -> None:
-        self.create()
+        self.create((ENGINE_UID, AGENT_UID))
         _make(self.agent, 0o755)
-        if self.agent.lstat().st_uid != os.getuid():
-            raise PermissionError(f"{self.agent} belongs to another user; run the agent as that user, or remove it")
+        if self.agent.lstat().st_uid != os.geteuid():
+            raise UntrustedOwner(f"{self.agent} belongs to another user; run the agent as that user, or remove it")
 
     def has_ended(self, instance: str) -> bool:
         """True only if the rank is gone for good: the kernel frees its lock however it dies, but not if it hangs."""
@@ -79,5 +87,5 @@ def is_locked(path: Path) -> bool | None:
 def _make(path: Path, mode: int) -> None:
     if not path.is_dir():
         path.mkdir(mode, parents=True, exist_ok=True)
-        if path.stat().st_uid == os.getuid():
+        if path.stat().st_uid == os.geteuid():
             path.chmod(mode)

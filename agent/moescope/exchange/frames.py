@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import math
 import os
 import stat
 import struct
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from moescope.atomic import replacing
+from moescope.exchange.users import check_owner
 from moescope.routing.steps import Array
 
 VERSION = 1
 MAX_BYTES = 256 << 20
+
+Frame = tuple[dict[str, Any], dict[str, Array]]  # the header, in which a dataclass is written as an object, and arrays
 
 _MAGIC = b"MOES"
 _PREFIX = struct.Struct("<4sIII")  # magic, version, header bytes, CRC-32 of all that follows
@@ -27,25 +32,11 @@ class BadFrame(ValueError):
     """A file that is damaged, or of another format version."""
 
 
-def replace_file(path: Path, parts: Iterable[bytes | memoryview], mode: int = 0o644) -> int:
-    """Puts a whole new file in place, or leaves the old one. Returns its size. One writer per path."""
-    draft = path.with_name(path.name + ".new")
-    draft.unlink(missing_ok=True)
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            os.fchmod(file.fileno(), mode)  # The other side may be another user, whatever the umask says.
-            size = sum(map(file.write, parts))
-        draft.replace(path)
-    except OSError:
-        draft.unlink(missing_ok=True)
-        raise
-    return size
-
-
 def write_frame(path: Path, header: Mapping[str, Any], arrays: Mapping[str, Array] | None = None) -> int:
+    """Returns the size of the file. One writer per path."""
     arrays = arrays or {}
     layout = {name: (values.dtype.str, values.shape) for name, values in arrays.items()}
-    text = json.dumps([header, layout], allow_nan=False).encode()
+    text = json.dumps([header, layout], allow_nan=False, default=vars).encode()
     text += b" " * (-len(text) % 8)
     parts: list[bytes | memoryview] = [text]
     for values in arrays.values():
@@ -55,14 +46,27 @@ def write_frame(path: Path, header: Mapping[str, Any], arrays: Mapping[str, Arra
     checksum = 0
     for part in parts:
         checksum = zlib.crc32(part, checksum)
-    return replace_file(path, [_PREFIX.pack(_MAGIC, VERSION, len(text), checksum), *parts])
+    parts.insert(0, _PREFIX.pack(_MAGIC, VERSION, len(text), checksum))
+    try:
+        with replacing(path, 0o644) as file:  # The other side may be another user.
+            return sum(map(file.write, parts))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not path.exists():
+            raise
+    # A full folder has no room for a second copy, but must not hold up a reset or a rank's report of it. So the old
+    # file's own blocks are used again. A reader that comes in between sees a wrong checksum.
+    data = b"".join(parts)
+    with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
+        os.posix_fallocate(file.fileno(), 0, len(data))  # Fails, and leaves the old content, if it would not fit.
+        return file.truncate(file.write(data))
 
 
-def read_frame(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The header and the (read-only) arrays. Raises OSError or BadFrame."""
+def read_frame(path: Path, *users: str) -> Frame:
+    """Its arrays are read-only. `users` are variables that name who else may own it. Raises OSError or BadFrame."""
     # Without O_NONBLOCK, a pipe left in the folder would hang the reader.
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
         status = os.fstat(file.fileno())
+        check_owner(f"a file in {path.parent}", status.st_uid, *users)
         if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
             raise BadFrame(f"{path.name} is not a file of at most {MAX_BYTES >> 20} MiB")
         data = file.read(status.st_size)

@@ -7,6 +7,7 @@ import os
 from contextlib import suppress
 from typing import BinaryIO
 
+from moescope.atomic import replacing
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder, is_locked
 
@@ -26,8 +27,6 @@ class Presence:
 
     def maintain(self, url: str, token: str) -> None:
         """Claims the folder and writes whatever is missing or wrong in it. Raises OSError or FolderTaken."""
-        from moescope.exchange.frames import replace_file  # Commands that only look for the agent do without NumPy.
-
         self._folder.create_for_agent()
         if self._lock is None or not os.fstat(self._lock.fileno()).st_nlink:
             lock = open(os.open(self._folder.agent / "lock", os.O_WRONLY | os.O_CREAT, 0o644), "wb")  # noqa: SIM115
@@ -39,7 +38,8 @@ class Presence:
             self._lock = lock
         for name, text, mode in ((TOKEN, token, 0o600), (ADDRESS, url, 0o644)):
             if read_notice(self._folder, name) != text:
-                replace_file(self._folder.agent / name, [text.encode()], mode)
+                with replacing(self._folder.agent / name, mode) as file:
+                    file.write(text.encode())
 
     def close(self) -> None:
         if self._lock is not None:

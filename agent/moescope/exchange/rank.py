@@ -1,22 +1,15 @@
-"""What a rank publishes, and how that is laid out in frames."""
+"""What a rank publishes, and how that is laid out in frames. `decoding` reads them back."""
 
-from __future__ import annotations
+from dataclasses import dataclass, field
 
-import time
-from dataclasses import dataclass, field, replace
-from typing import Any
-
-import numpy as np
-
-from moescope.exchange.frames import BadFrame
-from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS, Model, Parameters
+from moescope.exchange.frames import Frame
+from moescope.exchange.reports import Reports
+from moescope.routing.model import Model
 from moescope.routing.placement import Placement
-from moescope.routing.steps import PHASES, Array, Steps
-from moescope.routing.tally import FIELDS, Tally
+from moescope.routing.steps import Array, Steps
+from moescope.routing.tally import Tally
 
 MAX_LABEL = 256
-
-Frame = tuple[dict[str, Any], dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -32,57 +25,36 @@ class Identity:
     home: int | None = None  # the device of the placement that this rank's tokens sit on, if there is just one
     gpus: tuple[str, ...] = ()  # NVML's UUIDs
 
+    @property
+    def key(self) -> "EngineKey":
+        return self.model.name, self.engine, self.model.experts
+
+
+EngineKey = tuple[str, str, int]  # model, engine and experts: ranks that agree on these are one engine
+
 
 @dataclass(frozen=True)
-class RankState:
+class RankHeader:
+    """The part of a rank's state that is stored as JSON."""
+
     instance: str  # random, and new with every start
     identity: Identity
-    totals: Tally  # since the start
     started: float  # time.monotonic(), which the containers of one machine share
     beat: float  # the same clock, at publishing
-    batches: tuple[int, int] = (0, 0)  # the range of batch numbers that are in the folder
+    batches: tuple[int, int]  # the range of batch numbers that are in the folder
+    reports: Reports
+
+
+@dataclass(frozen=True)
+class RankState(RankHeader):
+    totals: Tally = field(kw_only=True)  # since the start
     placement: Placement | None = None
-    # JSON by topic. "process": see exchange.usage. "error": why recording stopped. "unseen": {"layers", "remedy"}.
-    # "note": a sentence for the page.
-    reports: dict[str, Any] = field(default_factory=dict)
 
     def frame(self) -> Frame:
-        model = self.identity.model
-        header = {
-            "instance": self.instance,
-            "identity": vars(self.identity)
-            | {"model": vars(model) | {"parameters": model.parameters and vars(model.parameters)}},
-            "started": self.started,
-            "beat": self.beat,
-            "batches": self.batches,
-            "devices": self.placement and self.placement.devices,
-            "reports": self.reports,
-        }
-        return header, vars(self.totals) | ({"slots": self.placement.slots} if self.placement else {})
-
-    @classmethod
-    def of(cls, header: dict[str, Any], arrays: dict[str, Array]) -> RankState:
-        try:
-            identity = _identity(header["identity"])
-            totals = Tally(**{name: arrays[name] for name in FIELDS})
-            if totals.counts.shape != (len(identity.model.layers), identity.model.experts):
-                raise ValueError("its totals do not fit its model")
-            first, stop = map(int, header["batches"])
-            started, beat = float(header["started"]), float(header["beat"])
-            if beat > time.monotonic() + 1:  # The folder has outlived a reboot, and the clock has started again.
-                started = beat = 0.0
-            return cls(
-                str(header["instance"]),
-                identity,
-                totals,
-                started,
-                beat,
-                (first, stop),
-                Placement(arrays["slots"], int(header["devices"])) if "slots" in arrays else None,
-                dict(header["reports"]),
-            )
-        except (KeyError, TypeError, ValueError) as error:
-            raise BadFrame(f"a rank's state is malformed: {error!r}") from None
+        header = {name: getattr(self, name) for name in RankHeader.__annotations__}
+        if self.placement is None:
+            return header | {"devices": None}, vars(self.totals)
+        return header | {"devices": self.placement.devices}, vars(self.totals) | {"slots": self.placement.slots}
 
 
 @dataclass(frozen=True)
@@ -97,34 +69,7 @@ class Batch:
         routes = {} if self.device_routes is None else {"device_routes": self.device_routes}
         return {"beat": self.beat}, self.steps.arrays() | routes
 
-    @classmethod
-    def of(cls, header: dict[str, Any], arrays: dict[str, Array], model: Model) -> Batch:
-        try:
-            device_routes = arrays.pop("device_routes", None)
-            steps = Steps(**arrays)
-            if steps.counts.shape[1:] != (len(model.layers), model.experts) or steps.phase.max() >= len(PHASES):
-                raise ValueError("they do not fit the model")
-            return cls(steps, float(header["beat"]), device_routes)
-        except (KeyError, TypeError, ValueError) as error:
-            raise BadFrame(f"a rank's steps are malformed: {error!r}") from None
-
-
-def narrowed(counts: Array) -> Array:
-    """The same counts in the smallest type that holds them: most steps fit in a byte per expert."""
-    return counts.astype(np.min_scalar_type(int(counts.max())), copy=False)
-
 
 def as_label(text: object) -> str:
     """Valid Unicode of a bounded length. A path need be neither."""
     return str(text)[:MAX_LABEL].encode(errors="replace").decode()
-
-
-def _identity(fields: dict[str, Any]) -> Identity:
-    facts = fields["model"]
-    sequences = {"layers": tuple(map(int, facts["layers"])), "digests": tuple(facts["digests"])}
-    model = Model(**facts | sequences | {"parameters": facts["parameters"] and Parameters(**facts["parameters"])})
-    if not (0 < len(model.layers) <= MAX_LAYERS and 0 < model.top_k <= model.experts <= MAX_EXPERTS):
-        raise ValueError(f"the limits are {MAX_LAYERS} layers and {MAX_EXPERTS} experts")
-    texts: dict[str, Any] = {name: as_label(fields[name]) for name in ("kind", "engine", "version")}
-    model = replace(model, name=as_label(model.name))
-    return replace(Identity(**fields), model=model, gpus=tuple(fields["gpus"]), **texts)

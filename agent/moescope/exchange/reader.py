@@ -8,9 +8,11 @@ from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from moescope.exchange.decoding import decode_batch, decode_state
 from moescope.exchange.folder import Folder
 from moescope.exchange.frames import BadFrame, read_frame
 from moescope.exchange.rank import Batch, RankState
+from moescope.exchange.users import ENGINE_UID
 from moescope.exchange.writer import MAX_BATCHES
 
 _SETTLED_SECONDS = 0.05
@@ -55,7 +57,7 @@ class Reader:
                 problems.append(str(error))
         self._next_batch = {instance: batch for instance, batch in self._next_batch.items() if instance in present}
         self._states = {each: known for each, known in self._states.items() if each in present and each not in ended}
-        return Poll(sorted(updates, key=lambda update: update.state.started), present, ended, problems)
+        return Poll(sorted(updates, key=lambda update: update.state.started), present, ended, sorted(set(problems)))
 
     def _state(self, instance: str) -> RankState:
         path = self._folder.state(instance)
@@ -63,7 +65,7 @@ class Reader:
         version, known = (status.st_ino, status.st_ctime_ns), self._states.get(instance)
         if known and known[0] == version:
             return known[1]
-        state = RankState.of(*read_frame(path))
+        state = decode_state(read_frame(path, ENGINE_UID))
         if state.instance != instance:
             raise BadFrame(f"{instance}.state is a copy of another rank's file")
         # File times are coarse and inodes are reused, so a very new file could be mistaken for its successor.
@@ -80,4 +82,5 @@ class Reader:
     def _batches(self, state: RankState, numbers: range) -> Iterator[Batch]:
         for number in numbers:
             with suppress(OSError, BadFrame):  # Only detail is lost: the totals do not come from these.
-                yield Batch.of(*read_frame(self._folder.steps(state.instance, number)), state.identity.model)
+                frame = read_frame(self._folder.steps(state.instance, number), ENGINE_UID)
+                yield decode_batch(frame, state.identity.model)

@@ -1,24 +1,28 @@
 """A rank's own CPU and memory. An agent in another container cannot see them."""
 
-from __future__ import annotations
-
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
+
+from moescope.exchange.reports import Usage
 
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def own_usage(cgroup: Path = _CGROUP) -> dict[str, float]:
-    """Figures of this process and of its container (cgroup v2). One that is unknown or unlimited is left out."""
-    usage = {"cpu_seconds": time.process_time()}
-    with suppress(OSError):
-        usage["resident_bytes"] = int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    for name, file in (("cgroup_bytes", "memory.current"), ("cgroup_limit_bytes", "memory.max")):
-        with suppress(OSError, ValueError):
-            usage[name] = int((cgroup / file).read_bytes())
-    with suppress(OSError, ValueError):
-        quota, period = (cgroup / "cpu.max").read_bytes().split()
-        usage["cgroup_limit_cores"] = int(quota) / int(period)
-    return usage
+def own_usage(cgroup: Path = _CGROUP) -> Usage:
+    """The container's figures need cgroup v2."""
+    pages, quota, period = _number(Path("/proc/self/statm"), 1), *(_number(cgroup / "cpu.max", at) for at in (0, 1))
+    return Usage(
+        time.process_time(),
+        pages and pages * os.sysconf("SC_PAGE_SIZE"),
+        _number(cgroup / "memory.current"),
+        _number(cgroup / "memory.max"),
+        quota / period if quota and period else None,
+    )
+
+
+def _number(path: Path, column: int = 0) -> int | None:
+    try:
+        return int(path.read_bytes().split()[column])
+    except (OSError, ValueError, IndexError):  # An unlimited cgroup says "max".
+        return None

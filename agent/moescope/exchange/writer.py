@@ -10,11 +10,14 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import BinaryIO
+
+import numpy as np
 
 from moescope.exchange.folder import Folder
 from moescope.exchange.frames import write_frame
-from moescope.exchange.rank import Batch, Identity, RankState, narrowed
+from moescope.exchange.rank import Batch, Identity, RankState
+from moescope.exchange.reports import Reports
 from moescope.exchange.usage import own_usage
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array, Steps
@@ -32,7 +35,7 @@ class RankWriter:
     def __init__(self, folder: Folder, identity: Identity, steps_bytes: int = STEPS_BYTES) -> None:
         self.instance = secrets.token_hex(8)
         self.placement: Placement | None = None
-        self.reports: dict[str, Any] = {}
+        self.reports = Reports()
         self._folder = folder
         self.identity = identity
         self._steps_bytes = steps_bytes
@@ -46,7 +49,7 @@ class RankWriter:
 
     def add(self, steps: Steps, device_routes: Array | None = None) -> None:
         """Counts the steps. Without `device_routes` [L, D], they follow from `placement`, if there is one."""
-        steps = replace(steps, counts=narrowed(steps.counts))
+        steps = replace(steps, counts=_narrowed(steps.counts))
         tally = Tally.of(steps, capacity_factor=None)
         if device_routes is None and self.placement is not None:
             device_routes = self.placement.device_load(tally.counts)
@@ -56,7 +59,7 @@ class RankWriter:
         room = self._steps_bytes // 2
         if steps.counts.nbytes > room:
             steps = steps.thinned(max(2, room // (4 * tally.counts.size)))
-            steps = replace(steps, counts=narrowed(steps.counts))
+            steps = replace(steps, counts=_narrowed(steps.counts))
         self._unwritten.append(Batch(steps, time.monotonic(), device_routes))
 
     def publish(self) -> None:
@@ -64,7 +67,7 @@ class RankWriter:
         now = time.monotonic()
         if now >= self._usage_due:
             self._usage_due = now + _USAGE_SECONDS
-            self.reports["process"] = own_usage()
+            self.reports.process = own_usage()
         self._hold_lock()
         try:
             while self._unwritten:
@@ -84,9 +87,8 @@ class RankWriter:
 
     def _write_state(self, now: float) -> None:
         batches = (self._next_batch - len(self._sizes), self._next_batch)
-        state = RankState(
-            self.instance, self.identity, self._totals, self._started, now, batches, self.placement, dict(self.reports)
-        )
+        header = self.instance, self.identity, self._started, now, batches, replace(self.reports)
+        state = RankState(*header, self.placement, totals=self._totals)
         write_frame(self._folder.state(self.instance), *state.frame())
 
     def _trim(self, limit: int) -> None:
@@ -109,6 +111,11 @@ class RankWriter:
         fcntl.flock(lock, fcntl.LOCK_EX)
         draft.replace(path)
         self._lock = lock
+
+
+def _narrowed(counts: Array) -> Array:
+    """The same counts in the smallest type that holds them: most steps fit in a byte per expert."""
+    return counts.astype(np.min_scalar_type(int(counts.max())), copy=False)
 
 
 def _prune(folder: Folder) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from moescope.errors import MoescopeError
-from moescope.formats.recording import blaming, check_version, read_text, replacing
+from moescope.formats.recording import blaming, check_version, read_text, writing
 from moescope.routing.model import Model
 from moescope.routing.steps import Array
 from moescope.routing.tuning import Tuning
@@ -49,5 +49,5 @@ def read_bias_file(path: Path) -> Any:
 
 
 def write_bias_file(path: Path, document: dict[str, Any]) -> None:
-    with replacing(path) as file:
+    with writing(path) as file:
         file.write(json.dumps(document).encode() + b"\n")

@@ -10,17 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from moescope.errors import MoescopeError
-from moescope.formats.recording import (
-    STEP_TOKENS,
-    Hints,
-    check_version,
-    checked,
-    model_from,
-    read_text,
-    replacing,
-    within,
-)
+from moescope.errors import MoescopeError, within
+from moescope.formats.recording import STEP_TOKENS, Hints, check_version, model_from, read_text, writing
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS, Model
 from moescope.routing.steps import MIXED, Array, Steps
 from moescope.routing.tally import Tally
@@ -102,7 +93,7 @@ def of_counts(values: Array, given: Hints, assumed: frozenset[str] = frozenset()
     routes, experts = counts.sum(axis=1), counts.shape[1]
     # A token takes an expert at most once, which bounds k. Models in use send it to at most a quarter of their experts.
     top_k = given.top_k or max(min(_USUAL_TOP_K, experts // 4, int((routes // counts.max(axis=1)).min())), 1)
-    model = checked(Model(given.name, tuple(layers.tolist()), experts, top_k))
+    model = Model(given.name, tuple(layers.tolist()), experts, top_k)
     sums = replace(Tally.zeros(len(layers), experts), counts=counts, tokens=np.ceil(routes / top_k))
     return Load(model, sums, values.shape[-2], assumed if given.top_k else assumed | {"top_k"})
 
@@ -174,5 +165,5 @@ def load_document(model: Model, tally: Tally) -> dict[str, Any]:
 
 
 def write_load(path: Path, model: Model, tally: Tally) -> None:
-    with replacing(path) as file:
+    with writing(path) as file:
         file.write(json.dumps(load_document(model, tally), separators=(",", ":")).encode() + b"\n")

@@ -9,7 +9,7 @@ import numpy as np
 from moescope.errors import MoescopeError
 from moescope.formats import load
 from moescope.formats.arrays import Stored
-from moescope.formats.recording import Hints, Recording, checked
+from moescope.formats.recording import Hints, Recording
 from moescope.formats.trace import CHUNK_IDS, Trace, check_ids
 from moescope.routing.model import Model
 
@@ -32,4 +32,4 @@ def read(path: Path, given: Hints) -> Recording:
         raise MoescopeError("no layer has a routed expert; start vLLM with --enable-return-routed-experts")
     model = Model(given.name, routed, given.experts or max(int(highest.max()) + 1, top_k), top_k)
     assumed = frozenset(() if given.experts else ("experts",))
-    return Trace(checked(model), array, layers, columns=routed if len(routed) < layers else None, assumed=assumed)
+    return Trace(model, array, layers, columns=routed if len(routed) < layers else None, assumed=assumed)

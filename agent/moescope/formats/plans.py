@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from moescope.errors import MoescopeError
-from moescope.formats.recording import MAX_TEXT_BYTES, blaming, read_text, replacing, within
+from moescope.errors import MoescopeError, within
+from moescope.formats.recording import MAX_TEXT_BYTES, blaming, read_text, writing
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
@@ -80,7 +80,7 @@ def write_plan(path: Path, engine: str, layout: Layout, experts: int, depth: int
     """`engine` is "sglang", "vllm" or "trtllm". SGLang wants a row for each of `depth` layers, dense ones too."""
     layers = sorted(layout.rows)
     table = np.stack([layout.rows[layer] for layer in layers])
-    with replacing(path) as file:
+    with writing(path) as file:
         if engine == "sglang":
             every = np.tile(np.arange(table.shape[1]) % experts, (depth, 1))
             every[layers] = table

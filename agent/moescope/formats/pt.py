@@ -8,9 +8,9 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from moescope.errors import MoescopeError
+from moescope.errors import MoescopeError, within
 from moescope.formats import load
-from moescope.formats.recording import Hints, within
+from moescope.formats.recording import Hints
 
 MAX_BYTES = 1 << 30
 _MAX_PICKLE_BYTES = 16 << 20

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,13 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from moescope.errors import MoescopeError, printable
-from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS, Model, Parameters
+import msgspec
+
+from moescope.atomic import replacing
+from moescope.errors import MoescopeError, printable, within
+from moescope.routing.model import Model
 from moescope.routing.steps import Steps
 from moescope.routing.tally import Tally
 
 STEP_TOKENS = 512
-MAX_TOP_K = 128
 MAX_TOKENS = 100_000_000
 MAX_TEXT_BYTES = 64 << 20
 
@@ -85,27 +86,11 @@ def blaming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
-    partial = path.parent / f".{path.name}.{os.getpid()}"
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """A file for the user, which appears only once it is whole."""
     # Renaming over /dev/stdout or a pipe would destroy it.
-    direct = path.exists() and not path.is_file()
-    with blaming(path):
-        try:
-            with (path if direct else partial).open("wb") as file:
-                yield file
-            if not direct:
-                partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def within(what: str, size: int, limit: int) -> int:
-    if size > limit:
-        raise MoescopeError(f"{size:,} {what} is beyond the limit of {limit:,}")
-    if size < 1:
-        raise MoescopeError(f"it has no {what}")
-    return size
+    with blaming(path), path.open("wb") if path.exists() and not path.is_file() else replacing(path) as file:
+        yield file
 
 
 def read_text(path: Path) -> str:
@@ -118,29 +103,9 @@ def check_version(version: object, newest: int) -> None:
         raise MoescopeError(f"format version {version!r:.20} is unknown (the newest is {newest}); upgrade moescope")
 
 
-def checked(model: Model) -> Model:
-    within("layers", len(model.layers), MAX_LAYERS)
-    within("experts", model.experts, MAX_EXPERTS)
-    within("experts a token", model.top_k, min(MAX_TOP_K, model.experts))
-    if list(model.layers) != sorted(set(model.layers)) or not 0 <= model.layers[0] <= model.layers[-1] < MAX_LAYERS:
-        raise MoescopeError(f"layer numbers must ascend, each once, from 0 to at most {MAX_LAYERS - 1}")
-    return model
-
-
 def model_from(facts: Any) -> Model:
     """The inverse of `dataclasses.asdict`, for facts that may have been edited."""
     try:
-        size = facts.get("parameters")
-        model = Model(
-            str(facts["name"]),
-            tuple(map(int, facts["layers"])),
-            int(facts["experts"]),
-            int(facts["top_k"]),
-            tuple(map(str, facts.get("digests", ()))),
-            str(facts.get("scoring", "softmax")),
-            bool(facts.get("corrected")),
-            Parameters(int(size["total"]), int(size["routed"]), int(size["lookup"])) if size else None,
-        )
-    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
-        raise MoescopeError(f"its description of the model is damaged ({error!r:.80}); record it again") from None
-    return checked(model)
+        return msgspec.convert(facts, Model, strict=False)
+    except msgspec.ValidationError as error:
+        raise MoescopeError(f"its description of the model is damaged ({error!s:.100}); record it again") from None

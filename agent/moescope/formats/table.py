@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from moescope.errors import MoescopeError
+from moescope.errors import MoescopeError, within
 from moescope.formats import load
-from moescope.formats.recording import Hints, read_text, within
+from moescope.formats.recording import Hints, read_text
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
 
 Row = tuple[int, list[str]]  # line number, cells

@@ -15,20 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from moescope.errors import MoescopeError
+from moescope.errors import MoescopeError, within
 from moescope.formats.arrays import Stored
-from moescope.formats.recording import (
-    MAX_TOKENS,
-    MAX_TOP_K,
-    STEP_TOKENS,
-    blaming,
-    check_version,
-    checked,
-    model_from,
-    replacing,
-    within,
-)
-from moescope.routing.model import MAX_LAYERS, Model
+from moescope.formats.recording import MAX_TOKENS, STEP_TOKENS, blaming, check_version, model_from, writing
+from moescope.routing.model import MAX_LAYERS, MAX_TOP_K, Model
 from moescope.routing.steps import MIXED, Array, Steps
 from moescope.routing.tally import Tally
 
@@ -182,7 +172,7 @@ def read(path: Path) -> Trace:
     }
     model = replace(_model(path), **shape) if "model" in names else Model(path.stem, **shape)
     return Trace(
-        checked(model),
+        model,
         ids,
         model.layers[-1] + 1,
         _per_token(path, "entropy", (tokens, layers), "f") if "entropy" in names else None,
@@ -232,7 +222,7 @@ def write_trace(path: Path, model: Model, pieces: Iterable[Routes]) -> int:
         "model": json.dumps(asdict(model)).encode(),
     }
     tokens = 0
-    with replacing(path) as file, ExitStack() as stack:
+    with writing(path) as file, ExitStack() as stack:
         # An array's header holds its length, which is not known until the end.
         spools = {name: stack.enter_context(tempfile.TemporaryFile()) for name in dtypes}
         for piece in pieces:

@@ -8,7 +8,7 @@ import numpy as np
 
 from moescope.errors import MoescopeError
 from moescope.formats import Recording
-from moescope.routing.measures import ratio
+from moescope.routing.measures import mean_entropy
 from moescope.routing.model import Model
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
@@ -41,7 +41,7 @@ class Baseline:
     @property
     def entropy(self) -> Array:
         """Mean router entropy in nats, or NaN where it is not known. [L]"""
-        return ratio(self.tally.entropy, self.tally.entropy_weight)
+        return mean_entropy(self.tally)
 
     def learned(self, healthy: Tally, memory_tokens: int) -> Baseline:
         """With `healthy` added. Past `memory_tokens`, older tokens fade to make room."""

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from moescope.health.store import BaselineStore, read_baseline
 from moescope.health.verdict import Verdict
 from moescope.routing.model import Model
 from moescope.routing.tally import Tally
+from moescope.settings.files import written_at
 
 if TYPE_CHECKING:
     from moescope.settings.agent import Settings
@@ -131,10 +132,8 @@ class EngineHealth:
             self._announce()
         self.judge.settings = settings.conditions
 
-        path, written = settings.baseline, None
-        with suppress(OSError):  # reading it will name the cause
-            written = path.stat().st_mtime_ns if path else None
-        file = (path, written) if path else None
+        path = settings.baseline
+        file = (path, written_at(path)) if path else None
         if file == self._file:
             return
         self._save()

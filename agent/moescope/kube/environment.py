@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moescope.errors import MoescopeError
+from moescope.exchange.users import AGENT_UID, ANYONE
 from moescope.kube import paths
 from moescope.kube.sidecar import Json, Options, variable
 
@@ -47,8 +48,7 @@ def extend(engine: Json, metadata: Json, options: Options) -> tuple[dict[str, st
     add("MOESCOPE_DIR", paths.EXCHANGE)
     name_field = f"metadata.labels['{_GROUP_LABEL}']" if _GROUP_LABEL in metadata["labels"] else "metadata.name"
     add("MOESCOPE_ENGINE", {"fieldRef": {"fieldPath": name_field}})
-    if options.user is not None:
-        add("MOESCOPE_AGENT_UID", str(options.user))
+    add(AGENT_UID, ANYONE if options.user is None else str(options.user))
     if annotations.get("moescope.io/steering", str(options.steering).lower()) == "true":
         add("MOESCOPE_STEERING", "1")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import moescope
 
-_PARTS = ("__init__.py", "errors.py", "exchange", "hook", "routing")
+_PARTS = ("__init__.py", "atomic.py", "errors.py", "exchange", "hook", "routing")
 
 
 def install(site: Path) -> None:

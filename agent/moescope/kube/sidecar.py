@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from moescope.exchange.users import ANYONE, ENGINE_UID
 from moescope.kube import paths
 
 Json = dict[str, Any]
@@ -71,6 +72,7 @@ def containers(options: Options, pod: Json, engine: Json, variant: str) -> list[
         "MOESCOPE_TOKEN_FILE": f"{paths.SETTINGS}/token",
         "MOESCOPE_STATE_DIR": paths.STATE,
         "MOESCOPE_KEEP_GOING": "1",
+        ENGINE_UID: ANYONE,  # The image decides the engine's user, and no other container mounts the volume.
         "SIDECAR_VARIANT": variant,
         "SIDECAR_FALLBACK": json.dumps(options.fallback | {"auto": [], "controller": {"frozen": True}}, sort_keys=True),
         "SIDECAR_MEMORY_BYTES": {"resourceFieldRef": {"resource": "limits.memory"}},

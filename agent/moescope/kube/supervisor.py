@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from moescope.atomic import replacing
 from moescope.kube import paths
 
 _TICK = 0.25
@@ -33,9 +34,8 @@ def choose_settings(target: Path, mounted: Path, variant: str, fallback: str) ->
     source = next((path for path in candidates if path.exists()), None)
     content = source.read_bytes() if source else fallback.encode()
     if not target.exists() or target.read_bytes() != content:
-        draft = target.with_suffix(".draft")
-        draft.write_bytes(content)
-        draft.replace(target)
+        with replacing(target) as file:
+            file.write(content)
         _log.info("settings are from %s", source or "the pod itself: the chart's ConfigMap is not in this namespace")
 
 

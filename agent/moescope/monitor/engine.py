@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 
-from moescope.exchange.rank import Batch, RankState
+from moescope.exchange.rank import Batch, EngineKey, RankState
 from moescope.exchange.reader import Update
-from moescope.exchange.tuning import TuningReport
 from moescope.health.engine import EngineHealth
-from moescope.monitor.ledger import Key, Ledger, key_of
+from moescope.monitor.ledger import Ledger
 from moescope.monitor.window import History, Window
+from moescope.routing.actions import ROUTER_ACTIONS
 from moescope.routing.cache import MissCurve
 from moescope.routing.measures import Measures
 from moescope.routing.model import Model
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array, Steps
 from moescope.routing.tally import Tally
-from moescope.routing.tuning import ROUTER_ACTIONS
 from moescope.settings.agent import Settings
 
 _JUDGE_SECONDS = 0.9
@@ -31,11 +31,19 @@ _REPLAY_BLOCKS = 64  # of one batch, at most
 class Engine:
     """Read and change it under the monitor's lock. A new checkpoint gets a new Engine, and keeps the totals."""
 
-    def __init__(self, key: Key, model: Model, ledger: Ledger, settings: Callable[[], Settings], now: float) -> None:
+    def __init__(
+        self,
+        key: EngineKey,
+        model: Model,
+        ledger: Ledger,
+        settings: Callable[[], Settings],
+        state_dir: Path,
+        now: float,
+    ) -> None:
         self.key = key
         self.model = model
         self.labels = key[:2]  # model, engine
-        self.health = EngineHealth(model, settings, settings().state_folder)
+        self.health = EngineHealth(model, settings, state_dir)
         self.misses = MissCurve(len(model.layers), model.experts)
         self.history = History()
         self.steered = False
@@ -54,7 +62,7 @@ class Engine:
     @property
     def ranks(self) -> list[RankState]:
         """The ranks that have not ended or vanished, by number."""
-        own = (state for state in self._ledger.running.values() if key_of(state.identity) == self.key)
+        own = (state for state in self._ledger.running.values() if state.identity.key == self.key)
         own = (state for state in own if state.instance not in self._ledger.missing or self.is_fresh(state))
         return sorted(own, key=lambda state: (state.identity.rank, state.started))
 
@@ -77,7 +85,7 @@ class Engine:
     @property
     def up(self) -> bool:
         """Every rank of this folder is running, heard from and recording. An idle engine is up."""
-        well = {state.identity.rank for state in self.ranks if self.is_fresh(state) and "error" not in state.reports}
+        well = {state.identity.rank for state in self.ranks if self.is_fresh(state) and not state.reports.error}
         return bool(well) and well >= self._numbers
 
     @property
@@ -114,10 +122,16 @@ class Engine:
         return np.asarray(self.window.phase_tokens.max(axis=0) / (np.nan if self.stale else seconds))
 
     def totals(self) -> Tally:
-        """Since the folder was made, over every rank that ever published to it."""
-        layers = self.model.layers
-        own = (state for state in self._states() if self._fits(state))
-        return sum((state.totals.widened(state.identity.model.layers, layers) for state in own), self._empty)
+        """Of the model's layers, since the folder was made, over every rank that ever published to it."""
+        layers, totals = self.counters()
+        return totals.in_layers(layers, self.model.layers)
+
+    def counters(self) -> tuple[tuple[int, ...], Tally]:
+        """The same with the layers that only earlier models of this name had, so that no sum over layers goes back."""
+        states = self._states()
+        layers = tuple(sorted(set(self.model.layers).union(*(state.identity.model.layers for state in states))))
+        parts = (state.totals.in_layers(state.identity.model.layers, layers) for state in states)
+        return layers, sum(parts, self._empty.in_layers(self.model.layers, layers))
 
     def advance(self, now: float, updates: list[Update]) -> None:
         """Takes in the batches that ranks have published since the last call."""
@@ -177,14 +191,14 @@ class Engine:
             tally = tally.on_devices(device_routes, state.identity.home)
         elif placement := self._what_if(len(layers)):
             tally = tally.on_devices(placement.device_load(tally.counts))
-        return tally.widened(layers, self.model.layers)
+        return tally.in_layers(layers, self.model.layers)
 
     def _what_if(self, layers: int) -> Placement | None:
         devices = self._settings().what_if_devices
         return Placement.in_order(layers, self.model.experts, min(devices, self.model.experts)) if devices else None
 
     def _states(self) -> list[RankState]:
-        return [state for state in self._ledger.states() if key_of(state.identity) == self.key]
+        return [state for state in self._ledger.states() if state.identity.key == self.key]
 
     def _fits(self, state: RankState) -> bool:
         layers = state.identity.model.layers
@@ -195,8 +209,8 @@ class Engine:
 
 
 def _is_steered(state: RankState) -> bool:
-    answer = TuningReport.of(state.reports.get("steering"))
-    return answer is not None and any(action in ROUTER_ACTIONS for action in answer.actions)
+    report = state.reports.steering
+    return report is not None and any(action in ROUTER_ACTIONS for action in report.actions)
 
 
 def _plus(so_far: Tally | None, tally: Tally) -> Tally:

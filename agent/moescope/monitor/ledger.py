@@ -7,17 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from moescope.exchange.decoding import decode_state
 from moescope.exchange.frames import BadFrame, read_frame, write_frame
-from moescope.exchange.rank import Identity, RankState
-
-Key = tuple[str, str, int]
+from moescope.exchange.rank import EngineKey, RankState
 
 _REMEMBERED = 256  # retired instances whose files are gone, in case someone puts them back
-
-
-def key_of(identity: Identity) -> Key:
-    """Ranks with one key are one engine."""
-    return identity.model.name, identity.engine, identity.model.experts
 
 
 class Ledger:
@@ -30,7 +24,7 @@ class Ledger:
         self.running: dict[str, RankState] = {}
         self.retired: dict[str, None] = {}  # instances whose totals are in the sums, oldest first
         self.missing: set[str] = set()  # running ones without files, which may be dead or may come back
-        self._sums: dict[tuple[Key, tuple[int, ...]], RankState] = {}
+        self._sums: dict[tuple[EngineKey, tuple[int, ...]], RankState] = {}
         self._path = path
         self._saved: list[tuple[str, float]] | None = None
         with suppress(OSError, BadFrame, KeyError, TypeError):
@@ -50,7 +44,7 @@ class Ledger:
         self.retired[instance] = None
         self._saved = None
         if state := self.running.pop(instance, None):
-            part = (key_of(state.identity), state.identity.model.layers)
+            part = (state.identity.key, state.identity.model.layers)
             earlier = self._sums.get(part)
             self._sums[part] = replace(state, totals=earlier.totals + state.totals) if earlier else state
 
@@ -60,8 +54,8 @@ class Ledger:
         for instance in [instance for instance in self.retired if instance not in present][:-_REMEMBERED]:
             del self.retired[instance]
 
-    def forget(self, key: Key) -> None:
-        for instance in [state.instance for state in self.running.values() if key_of(state.identity) == key]:
+    def forget(self, key: EngineKey) -> None:
+        for instance in [state.instance for state in self.running.values() if state.identity.key == key]:
             self.retire(instance)
         self._sums = {part: state for part, state in self._sums.items() if part[0] != key}
 
@@ -80,10 +74,12 @@ class Ledger:
     def _load(self) -> None:
         header, arrays = read_frame(self._path)
         states = [
-            RankState.of(state, {name.partition(".")[2]: a for name, a in arrays.items() if name.startswith(f"{at}.")})
+            decode_state(
+                (state, {name.partition(".")[2]: arrays[name] for name in arrays if name.startswith(f"{at}.")})
+            )
             for at, state in enumerate(header["states"])
         ]
         sums, running, retired = states[: header["sums"]], states[header["sums"] :], dict.fromkeys(header["retired"])
-        self._sums = {(key_of(state.identity), state.identity.model.layers): state for state in sums}
+        self._sums = {(state.identity.key, state.identity.model.layers): state for state in sums}
         self.running = {state.instance: state for state in running}
         self.retired = retired

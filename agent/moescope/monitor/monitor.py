@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import logging
 import threading
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
-from moescope.exchange.rank import RankState
+from moescope.exchange.rank import EngineKey, RankState
 from moescope.exchange.reader import Poll, Reader, Update
 from moescope.monitor.engine import Engine
-from moescope.monitor.ledger import Key, Ledger, key_of
+from moescope.monitor.ledger import Ledger
+from moescope.monitor.state import default_state_dir
 from moescope.routing.model import joined
 from moescope.settings.agent import Settings
 
 MAX_ENGINES = 16
+
+log = logging.getLogger("moescope")
 
 
 class Monitor:
@@ -24,11 +28,13 @@ class Monitor:
     def __init__(self, folder: Folder, settings: Callable[[], Settings]) -> None:
         self.folder = folder
         self.settings = settings
+        self.state_dir = settings().state_dir or default_state_dir(folder)
         self.lock = threading.RLock()
         self.problems: list[str] = []  # with the folder, in the last tick
+        self.notes: deque[str] = deque(maxlen=4)  # about the latest engines that had to make room
         self.ledger = Ledger(folder.agent / "ledger")
         self._reader = Reader(folder)
-        self._engines: dict[Key, Engine] = {}
+        self._engines: dict[EngineKey, Engine] = {}
 
     @property
     def engines(self) -> list[Engine]:
@@ -58,11 +64,11 @@ class Monitor:
         self.problems = poll.problems
         self.ledger.compare(poll.present)
         for state in self.ledger.states():  # After a restart of the agent.
-            if key_of(state.identity) not in self._engines:
+            if state.identity.key not in self._engines:
                 self._admit(state, poll, now)
-        updates: dict[Key, list[Update]] = defaultdict(list)
+        updates: dict[EngineKey, list[Update]] = defaultdict(list)
         for update in poll.updates:
-            state, key = update.state, key_of(update.state.identity)
+            state, key = update.state, update.state.identity.key
             if state.instance not in self.ledger.running:
                 if key not in self._engines and not self._make_room(poll):
                     self.problems.append(f"more than {MAX_ENGINES} engines are running; {key[0]!r} is left out")
@@ -85,11 +91,11 @@ class Monitor:
 
     def _admit(self, state: RankState, poll: Poll, now: float) -> bool:
         """Gives a new rank its engine. True if that replaced one of another checkpoint."""
-        key = key_of(state.identity)
+        key = state.identity.key
         others = [
             other
             for other in self.ledger.running.values()
-            if key_of(other.identity) == key and other is not state and self._belong_together(other, state, poll)
+            if other.identity.key == key and other is not state and self._belong_together(other, state, poll)
         ]
         model = joined(rank.identity.model for rank in (*others, state))
         engine = self._engines.get(key)
@@ -99,7 +105,7 @@ class Monitor:
             return False
         if engine is not None:
             engine.health.close()
-        self._engines[key] = Engine(key, model, self.ledger, self.settings, now)
+        self._engines[key] = Engine(key, model, self.ledger, self.settings, self.state_dir, now)
         return engine is not None and not others
 
     @staticmethod
@@ -112,6 +118,11 @@ class Monitor:
         ended = [engine for engine in self._engines.values() if {rank.instance for rank in engine.ranks} <= poll.ended]
         if len(self._engines) >= MAX_ENGINES and ended:
             oldest = min(ended, key=lambda engine: engine.latest.started)
+            self.notes.append(
+                f"The agent follows at most {MAX_ENGINES} engines, so it has dropped the totals of {oldest.key[0]!r} "
+                f"on {oldest.key[1]!r}, which has ended after {oldest.counters()[1].tokens.max():,.0f} tokens."
+            )
+            log.warning("%s", self.notes[-1])
             self._engines.pop(oldest.key).health.close()
             self.ledger.forget(oldest.key)
         return len(self._engines) < MAX_ENGINES

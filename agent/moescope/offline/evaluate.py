@@ -1,4 +1,4 @@
-"""What router settings really cost: a transformers model is run on the same text with and without them."""
+"""What a tuning really costs: a transformers model is run on the same text with and without it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from moescope.errors import MoescopeError
-from moescope.exchange.tuning import DryRun
 from moescope.hook.engines.transformers.layers import find_layers
 from moescope.hook.engines.transformers.steering import TransformersSteering, choice
 from moescope.hook.recording.entropy import token_entropy
@@ -22,7 +21,8 @@ from moescope.hook.steering.router import by_expert
 from moescope.hook.steering.shadow import ShadowRouter
 from moescope.routing.measures import elbi
 from moescope.routing.steps import Array
-from moescope.routing.tuning import Tuning
+from moescope.routing.tuning import Forecast, Tuning
+from moescope_rebalance import bias
 
 SAMPLE_TOKENS = 4096
 
@@ -75,27 +75,26 @@ class Evaluator:
         logits, counts = (torch.stack([seen[row][part] for row in sorted(seen)]) for part in (0, 1))
         return Run(predicted, losses, logits, counts.numpy())
 
-    def forecast(self, candidates: Sequence[Tuning], logits: Tensor) -> dict[str, Any]:
-        """The shadow router's report on unsteered `logits` [L, T, E]."""
+    def forecast(self, candidates: Sequence[Tuning], logits: Tensor) -> Forecast:
+        """The shadow router's forecast on unsteered `logits` [L, T, E]."""
         scores = self._found.logits_scoring == "probabilities"
-        shadow = ShadowRouter(
-            DryRun("", tuple(candidates), 0, 0), self.model, self._steering.select, Tuning(), scores=scores
-        )
+        shadow = ShadowRouter(candidates, self.model, self._steering.select, Tuning(), scores=scores)
         shadow.take(logits[:, :: -(-logits.shape[1] // SAMPLE_TOKENS)], None)
-        return shadow.forecast() or {}
+        return shadow.forecast()
 
-    def sample(self, prompts: Iterable[Sequence[int]]) -> tuple[Tensor, Array]:
-        """Unsteered logits [L, T, E] of the first prompts, and the counts [L, E] of all."""
+    def fit_bias(self, prompts: Iterable[Sequence[int]], bound: float, beside: Tuning) -> Array:
+        """The bias [L, E] that `rebalance --bias` would fit on these prompts, to go with the tuning `beside`."""
         logits: list[Tensor] = []
         counts = np.zeros((len(self.model.layers), self.model.experts))
         for prompt in prompts:
             run = self.run(Tuning(), prompt)
             counts += run.counts
             logits += [run.logits] * (sum(part.shape[1] for part in logits) < SAMPLE_TOKENS)
-        return torch.cat(logits, 1), counts
+        tried = bias.candidates(self.model, beside, counts, bound)
+        return bias.evenest(tried, self.forecast(tried, torch.cat(logits, 1)))
 
     def compare(self, tunings: Sequence[Tuning], prompts: Iterable[Sequence[int]]) -> list[dict[str, float]]:
-        """The figures of neutral settings, and then of each of `tunings`."""
+        """The figures of the neutral tuning, and then of each of `tunings`."""
         every = [Tuning(), *tunings]
         sums = np.zeros((len(every), 6))
         counts = np.zeros((len(every), len(self.model.layers), self.model.experts))
@@ -109,7 +108,7 @@ class Evaluator:
                 run = self.run(tuning, prompt) if at else plain
                 sums[at] += self._sums(run, plain)
                 counts[at] += run.counts
-        moved = np.nanmean(np.array(self.forecast(every, torch.cat(logits, 1))["moved"], float), axis=1)
+        moved = np.nanmean(self.forecast(every, torch.cat(logits, 1)).moved, axis=1)
         figures = []
         for at, (loss, extra, squares, divergence, changed, entropy) in enumerate((sums / tokens).tolist()):
             own = {"elbi": float(elbi(counts[at]).mean()), "entropy": entropy * tokens / routed}

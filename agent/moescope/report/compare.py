@@ -10,7 +10,7 @@ from moescope.formats import Recording
 from moescope.formats.trace import CHUNK_IDS, Trace
 from moescope.health.verdict import Verdict
 from moescope.routing import measures
-from moescope.routing.measures import layer_mean, ratio
+from moescope.routing.measures import layer_mean, mean_entropy, ratio
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
 
@@ -25,7 +25,7 @@ def comparison(run: Recording, now: Tally, baseline: Recording, before: Tally) -
     drift = measures.drift(now.counts, before.counts)
     elbi, entropy = (
         measures.elbi(now.counts) - measures.elbi(before.counts),
-        ratio(now.entropy, now.entropy_weight) - ratio(before.entropy, before.entropy_weight),
+        mean_entropy(now) - mean_entropy(before),
     )
     rerouted, paired = _rerouted(run, baseline)
     share, usual = measures.shares(now.counts), measures.shares(before.counts)

@@ -10,7 +10,7 @@ from moescope.health.evidence import BUCKETS
 from moescope.health.judge import Judge
 from moescope.health.rules.departures import DEPARTURES
 from moescope.health.verdict import Verdict
-from moescope.routing.measures import ratio
+from moescope.routing.measures import mean_entropy
 from moescope.routing.placement import Placement
 from moescope.routing.tally import Tally
 
@@ -74,7 +74,7 @@ class EpisodeLog:
         tokens = np.maximum(block.tokens, 1)[:, None]
         earlier = np.maximum(before.tokens, 1)[:, None]
         was, now = before.counts / earlier, block.counts / tokens
-        entropy = ratio(block.entropy, block.entropy_weight) - ratio(before.entropy, before.entropy_weight)
+        entropy = mean_entropy(block) - mean_entropy(before)
         return not (
             np.abs(now - was).max() > self._judge.settings.hot_gain / 2
             or ((block.counts == 0) & (was > _TELLING_ROUTES / tokens)).any()

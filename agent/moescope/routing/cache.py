@@ -7,8 +7,6 @@ N, so one pass over the steps predicts every size. LRU has no such property once
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, fields
-from typing import Any
 
 import numpy as np
 
@@ -19,24 +17,6 @@ DECAY = 0.98  # per step
 _FLOOR = 1e-20  # keeps an idle expert's score out of the denormal range, where arithmetic is slow
 _CELLS_PER_STEP = 2048  # larger models are ranked only at a sample of steps
 _CHUNK = 64  # rankings made at once
-
-
-@dataclass(frozen=True)
-class CacheStatus:
-    """What a rank reports of its cache, under the topic "cache"."""
-
-    size: int  # resident experts per layer
-    maximum: int
-    slot_bytes: int  # of one expert in every layer
-    free_bytes: int  # on the device that has the least room for more of them
-
-    @classmethod
-    def of(cls, report: Any) -> CacheStatus | None:
-        """None for a rank without a cache, or with a report that makes no sense."""
-        try:
-            return cls(*(int(report[field.name]) for field in fields(cls)))
-        except (KeyError, TypeError, ValueError, OverflowError):
-            return None
 
 
 class Popularity:

@@ -25,6 +25,19 @@ def elbi(load: Array) -> Array:
     return 1 - ratio(load.std(axis=-1), load.mean(axis=-1))
 
 
+def elbi_beyond_chance(values: Array, mean_load: Array, share: float = 0.0) -> Array:
+    """ELBI without the unevenness that chance alone gives a small sample, in which the mean count is `mean_load`.
+
+    `share` is k / E where the counts are of experts: a token takes each at most once, which leaves less to chance.
+    """
+    return np.asarray(1 - np.sqrt(np.maximum((1 - values) ** 2 - ratio(1 - share, mean_load), 0)))
+
+
+def mean_entropy(tally: Tally) -> Array:
+    """Router entropy of a token, in nats, as a mean of the sampled tokens. -> [L]"""
+    return ratio(tally.entropy, tally.entropy_weight)
+
+
 def peak_to_mean(load: Array) -> Array:
     """The hottest load over the mean. [..., N] -> [...]"""
     return ratio(load.max(axis=-1), load.mean(axis=-1))
@@ -99,7 +112,7 @@ class Measures:
         unknown = np.full(len(counts), np.nan)
         return cls(
             elbi=elbi(counts),
-            router_entropy=ratio(tally.entropy, tally.entropy_weight),
+            router_entropy=mean_entropy(tally),
             load_entropy=load_entropy(counts),
             spread=spread(counts, top_k),
             peak_to_mean=peak_to_mean(counts),

@@ -6,8 +6,11 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from moescope.errors import MoescopeError, within
+
 MAX_LAYERS = 512
 MAX_EXPERTS = 8192
+MAX_TOP_K = 128
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,13 @@ class Model:
     scoring: str = "softmax"  # or "sigmoid", or "sqrtsoftplus"
     corrected: bool = False  # selects with a correction bias or by group, so temperature changes the choice
     parameters: Parameters | None = None
+
+    def __post_init__(self) -> None:
+        within("layers", len(self.layers), MAX_LAYERS)
+        within("experts", self.experts, MAX_EXPERTS)
+        within("experts a token", self.top_k, min(MAX_TOP_K, self.experts))
+        if list(self.layers) != sorted(set(self.layers)) or not 0 <= self.layers[0] <= self.layers[-1] < MAX_LAYERS:
+            raise MoescopeError(f"layer numbers must ascend, each once, from 0 to at most {MAX_LAYERS - 1}")
 
     @property
     def fingerprint(self) -> str:

@@ -119,16 +119,16 @@ class Tally:
         located = device_routes.sum(axis=1)
         return replace(self, device_routes=device_routes, located=located, remote=located - device_routes[:, home])
 
-    def widened(self, own: tuple[int, ...], layers: tuple[int, ...]) -> Tally:
-        """This tally of the layers `own`, as one of the sorted `layers` that include them."""
+    def in_layers(self, own: tuple[int, ...], layers: tuple[int, ...]) -> Tally:
+        """This tally of the layers `own`, as one of `layers`. Those that it lacks are zero."""
         if own == layers:
             return self
-        rows = np.searchsorted(layers, own)
+        _, rows, own_rows = np.intersect1d(layers, own, return_indices=True)
         arrays = dict(vars(self))
         for name, values in vars(self).items():
             if name not in _WITHOUT_LAYERS:
                 arrays[name] = np.zeros((len(layers), *values.shape[1:]), values.dtype)
-                arrays[name][rows] = values
+                arrays[name][rows] = values[own_rows]
         return Tally(**arrays)
 
 

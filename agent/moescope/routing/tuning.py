@@ -1,4 +1,4 @@
-"""Everything that can be changed in a running engine."""
+"""A tuning is the value of every action in one engine. A forecast is what other tunings would have done."""
 
 from __future__ import annotations
 
@@ -11,16 +11,9 @@ from typing import Any
 import numpy as np
 
 from moescope.errors import MoescopeError
-from moescope.routing.limits import LIMITS, check
+from moescope.routing.actions import ACTIONS, BIAS, ROUTER_ACTIONS
 from moescope.routing.model import Model
 from moescope.routing.steps import Array
-
-ROUTER_ACTIONS = ("tau", "bias", "cooldown")
-ACTIONS = (*ROUTER_ACTIONS, "cache_size", "capacity_factor", "paused")
-
-NEUTRAL: dict[str, Any] = {
-    "tau": 1.0, "bias": 0.0, "cooldown": False, "cache_size": None, "capacity_factor": None, "paused": False,
-}  # fmt: skip
 
 
 def layer_rows(layers: Sequence[int] | None, model: Model) -> Array:
@@ -32,7 +25,7 @@ def layer_rows(layers: Sequence[int] | None, model: Model) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
-    """The settings of L layers with E experts. Other layers are neutral, so `Tuning()` changes nothing.
+    """The values for L layers with E experts. Other layers are neutral, so `Tuning()` changes nothing.
 
     A token's logits are cooled down, then divided by tau, and then, to choose the experts only, biased.
     """
@@ -49,11 +42,11 @@ class Tuning:
     def actions(self) -> tuple[str, ...]:
         """The names of the fields that are not neutral."""
         values = ((name, getattr(self, name)) for name in ACTIONS)
-        return tuple(name for name, value in values if value is not None and np.any(value != NEUTRAL[name]))
+        return tuple(name for name, value in values if value is not None and np.any(value != ACTIONS[name].neutral))
 
     @cached_property
     def digest(self) -> str:
-        """The same for the same settings, and empty for neutral ones."""
+        """The same for the same values, and empty if all are neutral."""
         digest = hashlib.sha256(np.array(self.layers).tobytes())
         for name in self.actions:
             digest.update(name.encode() + np.asarray(getattr(self, name), np.float32).tobytes())
@@ -66,7 +59,7 @@ class Tuning:
         return self.only(*(name for name in ACTIONS if name not in names))
 
     def taking(self, name: str, other: Tuning, model: Model) -> Tuning:
-        """With `other`'s value of one setting, in the layers that `other` has. The result has the model's layers."""
+        """With `other`'s value of one action, in the layers that `other` has. The result has the model's layers."""
         fields: dict[str, Any] = {each: getattr(self, each) for each in ACTIONS}
         fields.update(zip(ROUTER_ACTIONS, self.dense(model), strict=True))
         if name in ROUTER_ACTIONS:
@@ -87,14 +80,20 @@ class Tuning:
         return arrays
 
     def check(self, experts: int) -> None:
-        """Refuses settings that are out of range, or for another shape."""
+        """Refuses values that are out of range, or for another shape."""
         for name, shape in zip(ROUTER_ACTIONS, ((), (experts,), ()), strict=True):
             if (values := getattr(self, name)) is not None and values.shape != (len(self.layers), *shape):
                 raise MoescopeError(f"{name} does not fit {len(self.layers)} layers of {experts} experts")
-        for name in set(self.actions) & set(LIMITS):
+        for name in self.actions:
             values = np.asarray(getattr(self, name), np.float64).round(6)  # As float32, 0.1 is not 0.1.
-            for value in (np.maximum(abs(values).max(), LIMITS[name][0]),) if name == "bias" else values.flat:
-                check(name, value)
+            for value in (np.maximum(abs(values).max(), BIAS.limits[0]),) if name == "bias" else values.flat:
+                ACTIONS[name].check(value)
+
+    def ranges(self, model: Model) -> dict[str, tuple[float, float]]:
+        """The lowest and the highest value in the model's layers, of each action that is not neutral."""
+        values = vars(self) | dict(zip(ROUTER_ACTIONS, self.dense(model), strict=True))
+        ends = {name: np.array([np.min(values[name]), np.max(values[name])], np.float64) for name in self.actions}
+        return {name: tuple(pair.round(6).tolist()) for name, pair in ends.items()}
 
     def packed(self, prefix: str) -> tuple[dict[str, Any], dict[str, Array]]:
         """JSON, and arrays whose names start with `prefix`."""
@@ -106,3 +105,13 @@ class Tuning:
     def unpacked(cls, fields: dict[str, Any], arrays: dict[str, Array], prefix: str) -> Tuning:
         router: dict[str, Any] = {name: arrays.get(prefix + name) for name in ROUTER_ACTIONS}
         return replace(cls(**fields), layers=tuple(fields["layers"]), **router)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What K candidate tunings would have done in L layers. NaN where a layer had no sample."""
+
+    elbi: Array  # [K, L]
+    entropy: Array  # [K, L]
+    moved: Array  # [K, L] share of routing weight, counted from the first candidate
+    tokens: Array  # [L]

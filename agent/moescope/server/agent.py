@@ -19,9 +19,10 @@ from moescope.collectors.routing import RoutingCollector
 from moescope.collectors.scrape import Scrape
 from moescope.control.loop import ControlLoop
 from moescope.errors import MoescopeError
-from moescope.exchange.presence import FolderTaken, Presence
+from moescope.exchange.presence import Presence
+from moescope.exchange.users import UntrustedOwner
 from moescope.monitor.monitor import Monitor
-from moescope.settings.agent import LiveSettings
+from moescope.settings.live import LiveSettings
 
 TICK_SECONDS = 0.5
 _UPKEEP_SECONDS = 2.0
@@ -31,7 +32,7 @@ log = logging.getLogger("moescope")
 
 class Agent:
     def __init__(self, settings: LiveSettings, url: str) -> None:
-        """Raises MoescopeError if another agent has the folder. Other trouble with it shows in `problems`."""
+        """Raises MoescopeError if another agent or user has the folder. Other trouble shows in `problems`."""
         self.settings = settings
         self.url = url
         self.local_token = secrets.token_urlsafe(24)
@@ -39,8 +40,8 @@ class Agent:
         self._presence = Presence(settings().folder)
         try:
             self._presence.maintain(url, self.local_token)
-        except FolderTaken:
-            raise
+        except UntrustedOwner as error:
+            raise MoescopeError(str(error)) from None
         except OSError as error:
             self._note("folder", error)
         self.monitor = Monitor(settings().folder, settings)
@@ -90,12 +91,12 @@ class Agent:
         self._presence.close()
 
     def tick(self) -> None:
+        if time.monotonic() >= self._upkeep_due:
+            self._upkeep_due = time.monotonic() + _UPKEEP_SECONDS
+            self._guarded("settings", self.settings.refresh)
+            self._guarded("folder", lambda: self._presence.maintain(self.url, self.local_token))
         with self.monitor.lock:
             now = self.ticked = time.monotonic()
-            if now >= self._upkeep_due:
-                self._upkeep_due = now + _UPKEEP_SECONDS
-                self._guarded("settings", self.settings.refresh)
-                self._guarded("folder", lambda: self._presence.maintain(self.url, self.local_token))
             self._guarded("monitor", lambda: self.monitor.tick(now))
             self._guarded("controller", lambda: self.control.tick(now))
 

@@ -7,7 +7,9 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict
 
-from moescope.control.manual import Request
+from moescope.api.control import ControlStatus, JobStatus, Request
+from moescope.control.changes import combined
+from moescope.control.status import biases_in_force
 from moescope.errors import MoescopeError
 from moescope.formats.bias import bias_document
 from moescope.server.agent import Agent
@@ -24,24 +26,23 @@ def router(agent: Agent) -> APIRouter:
     monitor, control = agent.monitor, agent.control
 
     @routes.get("")
-    def status(model: str | None = None, engine: str | None = None) -> dict[str, Any]:
-        """Each engine's settings in force, recommendations and latest journal entries."""
+    def status(model: str | None = None, engine: str | None = None) -> ControlStatus:
+        """Each engine's changes in force, recommendations and latest journal entries."""
         with monitor.lock:
             engines = [monitor.find(model, engine)] if model or engine else monitor.engines
-            described = [{"model": e.labels[0], "engine": e.labels[1]} | control.describe(e) for e in engines]
-            return {"frozen": control.frozen, "engines": described}
+            return ControlStatus(control.frozen, [control.describe(each) for each in engines])
 
     @routes.post("/actions")
-    def act(request: Request, model: str | None = None, engine: str | None = None) -> dict[str, Any]:
+    def act(request: Request, model: str | None = None, engine: str | None = None) -> JobStatus:
         """Starts a change or a dry run. It has taken effect only once its `state` is "measuring" or "done"."""
         with monitor.lock:
-            return control.submit(monitor.find(model, engine), request).describe()
+            return control.submit(monitor.find(model, engine), request).status()
 
     @routes.get("/actions/{id}")
-    def progress(id: str) -> dict[str, Any]:
+    def progress(id: str) -> JobStatus:
         """Its `state` is "sampling", "pending", "measuring", "done" or "failed"."""
         with monitor.lock:
-            return control.job(id).describe()
+            return control.job(id).status()
 
     @routes.put("/freeze")
     def freeze(body: Freeze) -> Freeze:
@@ -55,9 +56,8 @@ def router(agent: Agent) -> APIRouter:
         """The bias in force, as a bias file holds it."""
         with monitor.lock:
             found = monitor.find(model, engine)
-            link = control.of(found).link
-            if "bias" not in link.wanted.actions:
-                raise MoescopeError("no bias is in force; fit one with `rebalance --bias BOUND`")
-            return bias_document(found.model, link.wanted.dense(found.model)[1])
+            if not (changes := biases_in_force(control.of(found).reconciler)):
+                raise MoescopeError("no bias is in force from this agent; fit one with `rebalance --bias BOUND`")
+            return bias_document(found.model, combined(changes, found.model).dense(found.model)[1])
 
     return routes

@@ -14,7 +14,7 @@ from moescope.demo.fault import Fault
 from moescope.errors import MoescopeError
 from moescope.server.agent import Agent
 from moescope.server.app import create_app
-from moescope.settings.agent import LiveSettings
+from moescope.settings.live import LiveSettings
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 

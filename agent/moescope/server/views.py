@@ -33,6 +33,7 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
                 profile=settings.profile,
                 window_seconds=settings.window_seconds,
                 problems=agent.problems,
+                notes=list(monitor.notes),
                 demo=fault,
                 engines=[_engine(engine) | {"control": agent.control.describe(engine)} for engine in monitor.engines],
                 gpus=agent.gpus.snapshot(),
@@ -90,10 +91,13 @@ def _engine(engine: Engine) -> dict[str, Any]:
         "age_seconds": engine.age,
         "ranks": [
             {
+                "instance": state.instance,
                 "rank": state.identity.rank,
                 "age_seconds": max(0, engine.now - state.beat),
                 "gpus": state.identity.gpus,
-                **{topic: state.reports.get(topic) for topic in ("process", "error", "unseen", "note")},
+                **{
+                    topic: getattr(state.reports, topic) for topic in ("process", "error", "unseen", "note", "steering")
+                },
             }
             for state in engine.ranks
         ],

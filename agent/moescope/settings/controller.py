@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from moescope.routing.limits import LIMITS
+from moescope.routing.actions import BIAS, CAPACITY_FACTOR, TAU
+from moescope.settings.files import UserPath
 
-Action = Literal["tau", "bias", "capacity", "cache"]  # what `--auto` may list; the cache is automatic anyway
+AutoName = Literal["tau", "bias", "capacity", "cache"]  # what `--auto` may list; the cache is automatic anyway
 
-_TAU, _BIAS, _CAPACITY = LIMITS["tau"], LIMITS["bias"], LIMITS["capacity_factor"]
+_TAU, _BIAS, _CAPACITY = TAU.limits, BIAS.limits, CAPACITY_FACTOR.limits
 
 
 class ControllerSettings(BaseModel):
@@ -38,5 +38,6 @@ class ControllerSettings(BaseModel):
     capacity_limit: float = Field(4, ge=_CAPACITY[0], le=_CAPACITY[1], description="Largest automatic capacity factor.")
 
     tau: float | None = Field(None, ge=_TAU[0], le=_TAU[1], description="Standing temperature of every layer.")
-    bias_file: Path | None = Field(None, description="Standing bias, from `rebalance --save-bias`.")
+    bias_file: UserPath | None = Field(None, description="Standing bias, from `rebalance --save-bias`.")
     cooldown: bool = Field(False, description="Standing cool-down of every layer.")
+    force: bool = Field(False, description="As `rebalance --force`, for the three standing values above.")

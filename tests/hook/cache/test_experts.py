@@ -16,7 +16,7 @@ from moescope.hook.cache.experts import BYTES, LOOKUPS, MISSES, STALL, ExpertCac
 from moescope.hook.cache.memory import free_bytes
 from moescope.hook.cache.weight import CachedWeight
 from moescope.hook.engines.transformers.layers import find_layers
-from moescope.routing.cache import CacheStatus, MissCurve
+from moescope.routing.cache import MissCurve
 from moescope.routing.steps import Steps
 from tests.support.agent import eventually, running_agent
 from tests.support.models import GRANITE, chosen_ids, left_padded, published, tiny_model
@@ -258,7 +258,7 @@ def test_the_variables_turn_it_on_and_detach_turns_it_off(folder, monkeypatch):
     with moescope.attach(model, folder.root):
         logits(model, left_padded([5]))
     (state,) = published(folder)
-    status = CacheStatus.of(state.reports["cache"])
+    status = state.reports.cache
     assert (status.size, status.maximum, status.slot_bytes) == (3, 3, 3 * 3 * 32 * 16 * 4)
     assert state.totals.cache_lookups.tolist() == [10] * 3
     assert not any("forward" in vars(module) for module in model.modules())

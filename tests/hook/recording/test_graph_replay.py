@@ -60,7 +60,7 @@ def test_counts_are_exact_under_replay_with_padding_and_no_sync(folder, device, 
     recorder.flush()
 
     (state,) = published(folder)
-    assert "error" not in state.reports  # A sync would have been caught, and reported here.
+    assert not state.reports.error  # A sync would have been caught, and reported here.
     routes = torch.cat(chosen, 1).flatten(1).cpu().numpy()
     assert state.totals.counts.tolist() == [np.bincount(ids, minlength=MODEL.experts).tolist() for ids in routes]
     assert state.totals.tokens.tolist() == [sum(tokens for tokens, _, _ in batches)] * 3

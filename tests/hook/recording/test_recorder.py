@@ -81,7 +81,7 @@ def test_a_layer_that_misses_steps_is_reported_once_and_has_no_tokens(folder, ca
     recorder.close()
     (state,) = published(folder)
     assert (state.totals.tokens.tolist(), state.totals.scheduled.tolist()) == ([10, 0], [10, 10])
-    assert state.reports["unseen"]["layers"] == [1]
+    assert state.reports.unseen.layers == (1,)
     assert caplog.text.count("Turn the fused kernel off.") == 1
 
 

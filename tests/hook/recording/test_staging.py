@@ -106,7 +106,7 @@ def test_a_batch_beyond_the_buffers_stops_the_recording_and_not_the_engine(folde
     staging.write(0, *routed(9))
 
     assert staging.begin(4) is None
-    assert "RuntimeError" in finish(folder, recorder).reports["error"]
+    assert "RuntimeError" in finish(folder, recorder).reports.error
 
 
 def test_compiled_layers_write_batches_of_any_size_with_one_graph(folder):
@@ -165,7 +165,7 @@ def fake_gpu(folder, monkeypatch):
     with FakeTensorMode():
         recorder, staging = staged(folder, facts(48, 128, 8), "meta", max_tokens=4096)
         yield staging
-    assert "error" not in finish(folder, recorder).reports
+    assert not finish(folder, recorder).reports.error
 
 
 def test_the_fake_gpu_catches_syncs(fake_gpu):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from moescope.exchange.tuning import DryRun, TuningUpdate
+from moescope.exchange.tuning import TuningUpdate
 from moescope.hook.engines.transformers.layers import find_layers
 from moescope.hook.engines.transformers.steering import TransformersSteering
 from moescope.hook.recording.recorder import Recorder
@@ -194,17 +194,17 @@ def test_the_shadow_predicts_what_the_router_then_does(family):
     steer(tau=2)
     logits, *was = first_routing(model)
     in_force, bias = np.full(len(facts.layers), 2.0), np.tile(BIAS[0], (len(facts.layers), 1))
-    trial = DryRun("t", (Tuning(facts.layers, in_force), Tuning(facts.layers, in_force * 0.6, bias)), 32, 60)
-    shadow = ShadowRouter(trial, facts, steering.select, trial.candidates[0])
+    candidates = Tuning(facts.layers, in_force), Tuning(facts.layers, in_force * 0.6, bias)
+    shadow = ShadowRouter(candidates, facts, steering.select, candidates[0])
     padded, valid = torch.cat([logits, torch.randn(5, 8)]), torch.arange(37) < 32
     shadow.take([padded] + [None] * (len(facts.layers) - 1), valid)
     forecast = shadow.forecast()
     steer(tau=1.2, bias=BIAS[0])
     _, *now = first_routing(model)
     before, after = (torch.nn.functional.normalize(by_expert(*routing, 8), 1) for routing in (was, now))
-    assert forecast["elbi"][1][0] == pytest.approx(elbi(np.bincount(now[1].flatten(), minlength=8)), abs=1e-4)
-    assert forecast["moved"][1][0] == pytest.approx(float((after - before).abs().sum(1).mean() / 2), abs=1e-4)
-    assert (forecast["tokens"][:2], forecast["elbi"][1][1]) == ([32, 0], None)
+    assert forecast.elbi[1][0] == pytest.approx(elbi(np.bincount(now[1].flatten(), minlength=8)), abs=1e-4)
+    assert forecast.moved[1][0] == pytest.approx(float((after - before).abs().sum(1).mean() / 2), abs=1e-4)
+    assert forecast.tokens[:2].tolist() == [32, 0] and np.isnan(forecast.elbi[1][1])
 
 
 @pytest.mark.parametrize(
@@ -224,17 +224,17 @@ def recorder(folder):
 
 def answer(recorder):
     recorder.flush()
-    return published(recorder.folder)[0].reports["steering"]
+    return published(recorder.folder)[0].reports.steering
 
 
 def test_an_unarmed_engine_names_the_setting_and_can_still_pause(recorder):
     tuner = Tuner(recorder)
     tuner.apply(TuningUpdate("a", Tuning((1, 3), np.array([2.0, 2.0]))), 7)
-    assert "MOESCOPE_STEERING=1" in answer(recorder)["error"]
-    assert answer(recorder)["digest"] == ""
+    assert "MOESCOPE_STEERING=1" in answer(recorder).error
+    assert answer(recorder).digest == ""
     tuner.apply(TuningUpdate("b", Tuning(paused=True)), 8)
     assert recorder.begin(4) is None
-    assert (answer(recorder)["error"], answer(recorder)["step"]) == ("", 8)
+    assert (answer(recorder).error, answer(recorder).step) == ("", 8)
 
 
 @pytest.mark.parametrize(
@@ -258,11 +258,11 @@ def test_an_action_that_raises_leaves_the_old_settings(bad, recorder):
         knobs[name] = value
 
     steering, logits = Steering(MODEL, torch.device("cpu"), select), torch.randn(5, 8)
-    tuner = Tuner(recorder, steering, knobs={name: partial(turn, name) for name in ("cache_size", "capacity_factor")})
+    tuner = Tuner(recorder, steering, setters={name: partial(turn, name) for name in ("cache_size", "capacity_factor")})
     good = Tuning((1, 3), np.array([2.0, 2.0]), cache_size=2)
     tuner.apply(TuningUpdate("a", good))
     tuner.apply(TuningUpdate("b", Tuning((1, 3), **bad)))
-    assert answer(recorder)["error"]
-    assert answer(recorder)["digest"] == good.digest
+    assert answer(recorder).error
+    assert answer(recorder).digest == good.digest
     assert torch.equal(steering.shape(0, logits)[1], logits / 2)
     assert knobs == {"cache_size": 2}

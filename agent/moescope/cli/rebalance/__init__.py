@@ -12,11 +12,11 @@ from typing import Annotated, Any
 
 import typer
 
+from moescope.api.control import Request
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
 from moescope.cli.main import new_app, run_app
 from moescope.cli.rebalance.text import figures_table, parse_duration, parse_layers, status_lines
 from moescope.errors import MoescopeError, printable
-from moescope.routing.limits import LIMITS, check
 
 PENDING = 3  # the exit status when the engine has not taken the change up yet
 
@@ -24,11 +24,6 @@ _API = "/api/v1/control"
 _COMMANDS = {
     "plan": ("plan", "Plan which GPU holds which expert."),
     "evaluate": ("evaluate", "Measure what a temperature or a bias costs in quality, offline."),
-}
-_WAITS = {
-    "sampling": "Pending: nothing has changed yet. The engine has had too little traffic to try this on; "
-    "the agent goes on waiting for up to 10 minutes.",
-    "pending": "Pending: not in force yet. The engine is idle or in a long step, and takes this up before its next.",
 }
 
 
@@ -95,7 +90,7 @@ def command(
             "POST", f"{_API}/actions", request | {"dry_run": dry_run, "force": force}, model=model, engine=engine
         )
         answer = _follow(client, job, wait, say)
-    pending = answer.get("state") in _WAITS
+    pending = answer.get("waiting")
     if save_bias and not pending:
         from moescope.formats.bias import write_bias_file
 
@@ -122,13 +117,11 @@ def _temperature(text: str | None) -> float | str | None:
 
 def _request(asked: dict[str, Any], bias_file: Path | None) -> dict[str, Any]:
     request = {name: value for name, value in asked.items() if value is not None}
-    for name in LIMITS:
-        if request.get(name, "auto") != "auto":
-            check(name, request[name])
     if bias_file:
         from moescope.formats.bias import read_bias_file
 
         request["bias_document"] = read_bias_file(bias_file)
+    Request(**request).check()
     return request
 
 
@@ -145,7 +138,7 @@ def _follow(client: Client, job: dict[str, Any], wait: float, say: Callable[[str
             break
         time.sleep(0.1)
         job = client.get(f"{_API}/actions/{job['id']}")
-    for line in [_WAITS[job["state"]]] if job["state"] in _WAITS else figures_table(job["figures"]):
+    for line in [f"Pending: {job['waiting']}"] if job["waiting"] else figures_table(job["figures"]):
         say(line)
     return job
 

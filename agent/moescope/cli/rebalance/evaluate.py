@@ -5,17 +5,13 @@ from __future__ import annotations
 import json
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from moescope.cli.rebalance.text import figures_table, parse_layers
 from moescope.errors import MoescopeError, printable
-from moescope.routing.limits import check
-
-if TYPE_CHECKING:
-    from moescope.offline.evaluate import Evaluator
-    from moescope.routing.steps import Array
+from moescope.routing.actions import BIAS, TAU
 
 
 def command(
@@ -41,9 +37,9 @@ def command(
     from moescope.offline.pretrained import encode, load_pretrained
     from moescope.routing.tuning import Tuning, layer_rows
 
-    check("tau", tau)
+    TAU.check(tau)
     if bias is not None:
-        check("bias", bias)
+        BIAS.check(bias)
     if (bias and load_bias) or (save_bias and not bias):
         raise MoescopeError("--bias fits a new bias: it does not go with --load-bias, and --save-bias needs it")
     if tau == 1 and not (bias or load_bias or cooldown):
@@ -62,7 +58,7 @@ def command(
     taus, cooling = np.where(rows, tau, 1), rows & cooldown
     values = bias_from(document, facts, any_checkpoint=force) * rows[:, None] if load_bias else None
     if bias:
-        values = fit_bias(evaluator, encoded[::2], bias, taus, cooling) * rows[:, None]
+        values = evaluator.fit_bias(encoded[::2], bias, Tuning(facts.layers, taus, cooldown=cooling)) * rows[:, None]
         encoded = encoded[1::2]
         if save_bias:
             write_bias_file(save_bias, bias_document(facts, values))
@@ -76,14 +72,3 @@ def command(
         return
     print(printable(f"{facts.name}, {len(encoded)} prompts{' that the bias was not fitted on' if bias else ''}"))
     print(*figures_table(columns), sep="\n")
-
-
-def fit_bias(evaluator: Evaluator, prompts: list[list[int]], bound: float, tau: Array, cooldown: Array) -> Array:
-    """The bias [L, E] that `rebalance --bias` would fit on this traffic."""
-    from moescope.routing.tuning import Tuning
-    from moescope_rebalance import router
-
-    layers, (logits, counts) = evaluator.model.layers, evaluator.sample(prompts)
-    candidates = router.bias_candidates(counts * 0, router.excess_load(counts), bound)
-    report = evaluator.forecast([Tuning(layers, tau, each, cooldown) for each in candidates], logits)
-    return router.evenest_bias(candidates, router.Forecast.of([report], layers).elbi)

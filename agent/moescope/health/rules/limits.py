@@ -145,8 +145,7 @@ def _uneven(
     now: View, load: Array, warn: float, act: float, text: str, limits: ConditionSettings, held: Array
 ) -> Finding:
     elbi = now.only(measures.elbi(load))
-    # Chance alone makes a few routes over many experts look uneven, so its share of the variance is taken out.
-    variation = np.sqrt(np.maximum((1 - elbi) ** 2 - ratio(1, load.mean(axis=1)), 0))
+    variation = 1 - measures.elbi_beyond_chance(elbi, load.mean(axis=1))
     layers = _above(variation, 1 - warn, limits, held)
     return Finding(layers, elbi, warn, text, actionable=variation > 1 - act, strength=variation)
 

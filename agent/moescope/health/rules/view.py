@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from moescope.routing import measures
-from moescope.routing.measures import ratio
+from moescope.routing.measures import mean_entropy, ratio
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
 from moescope.routing.variety import RUN_TOKENS
@@ -44,7 +44,7 @@ class View:
     @cached_property
     def entropy(self) -> Array:
         known = self.tally.sampled >= MIN_SAMPLES
-        return self.only(np.where(known, ratio(self.tally.entropy, self.tally.entropy_weight), np.nan))
+        return self.only(np.where(known, mean_entropy(self.tally), np.nan))
 
     @cached_property
     def sharpness(self) -> Array:

@@ -16,12 +16,13 @@ import torch
 from torch import nn
 
 from moescope.errors import MoescopeError
+from moescope.exchange.reports import CacheStatus, Reports
 from moescope.hook.cache.memory import allocate, file_mappings, free_bytes, parked, release, trim_heap
 from moescope.hook.cache.weight import CachedWeight
 from moescope.hook.engines.transformers.hook import TransformersHook
 from moescope.hook.engines.transformers.layers import Layer, RoutedStack
 from moescope.hook.override import Method, override
-from moescope.routing.cache import CacheStatus, Popularity, ranking
+from moescope.routing.cache import Popularity, ranking
 from moescope.routing.steps import Array
 
 LOOKUPS, MISSES, BYTES, STALL = range(4)
@@ -127,7 +128,7 @@ class ExpertCache:
         self.size = self.initial = _whole("cache_size", size, 1, experts)
         self.maximum = _whole("cache_max", size if maximum is None else maximum, size, experts)
         self._lock = threading.RLock()  # The layers share one scratch slot.
-        self._report: Callable[[str, Any], None] = lambda topic, value: None
+        self._reports = Reports()
         self._reported = 0.0
         self._undo: list[Callable[[], None]] = []
         mappings, scratch = file_mappings(), Scratch()
@@ -155,7 +156,7 @@ class ExpertCache:
         """Adds the cache's counters to the watch's steps, and its status to the heartbeat."""
         watch.before_step.append(self._begin_step)
         watch.cache_counters = self.counters
-        self._report = watch.recorder.report
+        self._reports = watch.recorder.reports
         self._report_status()
 
     def counters(self) -> Array:
@@ -205,7 +206,7 @@ class ExpertCache:
 
     def _report_status(self) -> None:
         self._reported = time.monotonic()
-        self._report("cache", vars(self.status()))
+        self._reports.cache = self.status()
 
     def _around(self, layer: _LayerCache, original: Method) -> Method:
         @torch.compiler.disable  # type: ignore[untyped-decorator]

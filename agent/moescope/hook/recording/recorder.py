@@ -13,12 +13,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
+from moescope.exchange.reports import Reports, Unseen
 from moescope.hook.facts import gpu_uuids
 from moescope.hook.recording.counting import DROPPED, EXTRA_COLUMNS, Counter, Layers
 from moescope.hook.recording.entropy import Sample, Sampler, examine
@@ -75,6 +75,7 @@ class Recorder:
         self._sampler = Sampler(identity.model.experts)
         self._placement: Placement | None = None
         self._forked = False
+        self.reports = Reports()
         self._start(device)
         _RECORDERS.add(self)
 
@@ -89,9 +90,7 @@ class Recorder:
         try:
             if self._forked:
                 self._forked = False
-                reports = self._publisher.writer.reports
                 self._start(self._ring.device)
-                self._publisher.writer.reports = reports | self._publisher.writer.reports
             if self._cuda:
                 if torch.cuda.is_current_stream_capturing():
                     self.unseen(list(self.identity.model.layers), _CAPTURED)
@@ -162,24 +161,25 @@ class Recorder:
                 gpus = tuple(sorted({*self.identity.gpus, *gpu_uuids([device])}))
                 self.identity = self._publisher.writer.identity = replace(self.identity, gpus=gpus)
 
-    def report(self, topic: str, value: Any) -> None:
-        """Publishes JSON under `topic` in this rank's state, soon."""
-        self._publisher.writer.reports[topic] = value
+    def publish_soon(self) -> None:
+        """For a change to `reports` that the agent is waiting for."""
         self._publisher.wake()
 
     def unseen(self, layers: list[int], remedy: str) -> None:
         """Says, once, which layers bypass the hook and what the user can do about it."""
-        known = self._publisher.writer.reports.get("unseen", {"layers": [], "remedy": remedy})
-        if new := sorted(set(layers) - set(known["layers"])):
+        known = self.reports.unseen or Unseen((), remedy)
+        if new := sorted(set(layers) - set(known.layers)):
             log.warning("moescope: cannot see the routing of layers %s. %s", new, remedy)
-            self.report("unseen", known | {"layers": sorted(known["layers"] + new)})
+            self.reports.unseen = Unseen(tuple(sorted([*known.layers, *new])), known.remedy)
+            self.publish_soon()
 
     def fail(self, error: Exception) -> None:
         """Stops recording for good and says why. The engine goes on."""
         if not self._stopped:
             self._stopped = True
             log.warning("moescope: recording has stopped; the engine is not affected", exc_info=error)
-            self.report("error", f"{type(error).__name__}: {error}"[:500])
+            self.reports.error = f"{type(error).__name__}: {error}"[:500]
+            self.publish_soon()
 
     def flush(self) -> None:
         """Waits for the device, then publishes every step so far."""
@@ -208,7 +208,7 @@ class Recorder:
         self._timers: deque[tuple[torch.cuda.Event, torch.cuda.Event, SlotInfo]] = deque(maxlen=64)
         physical = self._slots is not None
         self._publisher = Publisher(self.folder, self.identity, self.fail, physical=physical, drops=self._drops)
-        self._publisher.writer.placement = self._placement
+        self._publisher.writer.placement, self._publisher.writer.reports = self._placement, self.reports
         if self._remedy:
             self._publisher.on_missed = lambda layers: self.unseen(layers, self._remedy)
         self._allocate(device)

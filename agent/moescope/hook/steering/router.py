@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from moescope.hook.recording.entropy import LOG_SCORES
+from moescope.routing.actions import ROUTER_ACTIONS
 from moescope.routing.model import Model
-from moescope.routing.tuning import ROUTER_ACTIONS, Tuning
+from moescope.routing.tuning import Tuning
 
 # The engine's own router, called outside any graph: (row, float32 logits [R, E]) -> weights [R, k], logical ids [R, k].
 Select = Callable[[int, Tensor], tuple[Tensor, Tensor]]

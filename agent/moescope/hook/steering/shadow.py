@@ -1,22 +1,22 @@
-"""The shadow router: what other settings would have done to a sample of live logits."""
+"""The shadow router: what other tunings would have done to a sample of live logits."""
 
 from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moescope.exchange.tuning import DryRun
 from moescope.hook.recording.counting import Layers
 from moescope.hook.recording.entropy import token_entropy
 from moescope.hook.steering.router import Select, by_expert, find_weighting, shaped, unbiased
 from moescope.routing import measures
 from moescope.routing.model import Model
-from moescope.routing.tuning import Tuning
+from moescope.routing.tuning import Forecast, Tuning
 
 MIN_ROWS = 32
 _MAX_CELLS = 1 << 23  # of logits kept on the device, over all layers
@@ -25,36 +25,37 @@ _SLICE_SHARE = 0.25  # of the time between steps, where that is longer
 
 
 class ShadowRouter:
-    """One trial. It keeps the logits that the recorder samples, which never leave the process."""
+    """One dry run. It keeps the logits that it is given, which never leave the process."""
 
-    def __init__(self, trial: DryRun, model: Model, select: Select, in_force: Tuning, *, scores: bool = False) -> None:
+    def __init__(
+        self, candidates: Sequence[Tuning], model: Model, select: Select, in_force: Tuning, *, scores: bool = False
+    ) -> None:
         """`scores`: the samples are probabilities rather than logits."""
-        self.trial = trial
         self._model = model
         self._select = select
         self._scores = scores
         self._tau = in_force.dense(model)[0]
-        self._wanted = min(trial.rows, max(MIN_ROWS, _MAX_CELLS // (len(model.layers) * model.experts)))
         self._samples: list[tuple[list[Tensor | None], Tensor | None]] = []
         self._rows = 0
-        self._started = time.monotonic()
-        self._steps = 0
-        self._settings = [
-            np.stack(part) for part in zip(*(each.dense(model) for each in trial.candidates), strict=True)
-        ]
-        self._results = np.full((3, len(trial.candidates), len(model.layers)), np.nan)
+        self._candidates = [np.stack(part) for part in zip(*(each.dense(model) for each in candidates), strict=True)]
+        self._results = np.full((3, len(candidates), len(model.layers)), np.nan)
         self._tokens: list[int] = []  # of the layers that are done
 
-    def step(self, logits: Layers, valid: Tensor | None) -> dict[str, Any] | None:
+    def sample_live(self, rows: int, seconds: float) -> None:
+        """Prepares `step` to gather `rows` tokens, or after `seconds` at least MIN_ROWS."""
+        self._wanted = min(rows, max(MIN_ROWS, _MAX_CELLS // (len(self._model.layers) * self._model.experts)))
+        self._started, self._patience, self._steps = time.monotonic(), seconds, 0
+
+    def step(self, logits: Layers, valid: Tensor | None) -> Forecast | None:
         """Takes each step's sample, [L, R, E] and [R], until it gives the forecast."""
         self._steps += 1
         waited = time.monotonic() - self._started
         if not self._tokens:
             self.take(logits, valid)
-        if self._rows < (self._wanted if waited < self.trial.seconds else MIN_ROWS):
+        if self._rows < (self._wanted if waited < self._patience else MIN_ROWS):
             return None
         # The layers are spread over several steps, so that no request sees one long stall.
-        return self.forecast(max(_SLICE_SECONDS, _SLICE_SHARE * waited / self._steps))
+        return self.forecast() if self._advance(max(_SLICE_SECONDS, _SLICE_SHARE * waited / self._steps)) else None
 
     def take(self, logits: Layers, valid: Tensor | None) -> None:
         if isinstance(logits, Tensor):
@@ -65,22 +66,23 @@ class ShadowRouter:
         rows = max((len(rows) for rows in layers if rows is not None), default=0)
         self._rows += int(valid.sum()) if valid is not None and valid.is_cpu else rows
 
-    def forecast(self, seconds: float = math.inf) -> dict[str, Any] | None:
-        """JSON: tokens sampled [L]; and ELBI, entropy and the share of weight moved, each [candidates, L].
+    def forecast(self) -> Forecast:
+        self._advance(math.inf)
+        elbi, entropy, moved = self._results
+        return Forecast(elbi, entropy, moved, np.array(self._tokens))
 
-        None if `seconds` ran out first. The next call goes on from there.
-        """
+    def _advance(self, seconds: float) -> bool:
+        """Routes the sample, layer by layer, for at most `seconds`. True once every layer is done."""
         deadline, layers = time.monotonic() + seconds, self._model.layers
         while (row := len(self._tokens)) < len(layers):
             if time.monotonic() > deadline:
-                return None
+                return False
             logits = self._logits(row)
             if len(logits):
-                own = (torch.from_numpy(array[:, row]).to(logits.device) for array in self._settings)
+                own = (torch.from_numpy(array[:, row]).to(logits.device) for array in self._candidates)
                 self._results[:, :, row] = self._route(row, logits, *own)
             self._tokens.append(len(logits))
-        listed = np.where(np.isfinite(self._results), self._results.round(5), np.array(None)).tolist()
-        return dict(zip(("elbi", "entropy", "moved"), listed, strict=True), tokens=self._tokens, layers=layers)
+        return True
 
     def _logits(self, row: int) -> Tensor:
         """The layer's real, finite rows, as they were before the temperature in force."""

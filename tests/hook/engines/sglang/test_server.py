@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from moescope.exchange.folder import Folder
-from moescope.exchange.tuning import DryRun, Schedule, schedule_path, write_schedule
+from moescope.exchange.tuning import DryRun, Schedule, write_schedule
 from moescope.hook.engines.transformers.layers import find_layers
 from moescope.routing.tuning import Tuning
 from tests.support.agent import MOESCOPE, eventually, running_agent
@@ -45,19 +45,21 @@ def balanced(checkpoint, tmp_path_factory):
 
 def counted(*folders):
     states = [state for folder in folders for state in published(folder)]
-    assert not any("error" in state.reports or "unseen" in state.reports for state in states)
-    return sum(state.totals.widened(state.identity.model.layers, LAYERS).counts for state in states)
+    assert not any(state.reports.error or state.reports.unseen for state in states)
+    return sum(state.totals.in_layers(state.identity.model.layers, LAYERS).counts for state in states)
 
 
 def order(folder, tuning, trial=None):
     """Writes orders as the agent does, and returns each rank's answer."""
     name = str(time.monotonic())
     folder.create_for_agent()
-    write_schedule(schedule_path(folder, "sglang", NAME), Schedule(name, ((tuning, np.inf),), trial))
+    write_schedule(
+        folder.schedule(published(folder)[0].reports.steering.address), Schedule(name, ((tuning, np.inf),), trial)
+    )
 
     def answers():
-        found = [state.reports["steering"] for state in published(folder)]
-        return all(answer["orders"] == name for answer in found) and found
+        found = [state.reports.steering for state in published(folder)]
+        return all(answer.orders == name for answer in found) and found
 
     return eventually(answers)
 
@@ -126,8 +128,8 @@ def test_a_dry_run_changes_nothing_and_predicts_the_entropy(balanced):
     hotter = Tuning(LAYERS, np.full(4, 2, np.float32))
     assert not order(folder, Tuning(), DryRun("trial", (Tuning(), hotter), 32, 60))[0]["actions"]
     server.complete([51, *prompts([60], seed=2)[0]], 1)
-    forecast = eventually(lambda: next(filter(None, (s.reports.get("forecast") for s in published(folder))), None))
-    now, then = np.array(forecast["entropy"])
+    forecast = eventually(lambda: next(filter(None, (s.reports.forecast for s in published(folder))), None))
+    now, then = np.array(forecast.entropy)
     assert (then > now).all()
 
 

@@ -34,7 +34,7 @@ def test_counts_are_exact_and_logits_identical(family, folder):
     with moescope.attach(model, folder.root):
         assert torch.equal(model(**batch).logits, plain)
     (state,) = published(folder)
-    assert "error" not in state.reports
+    assert not state.reports.error
     assert state.identity.model.layers == tuple(calls)
     assert state.identity.model.top_k == 2
     np.testing.assert_array_equal(state.totals.counts, count(calls, [batch["attention_mask"]], 8))
@@ -267,4 +267,4 @@ def test_an_error_in_the_hook_stops_recording_and_not_the_model(folder, monkeypa
         model(**batch)
     (state,) = published(folder)
     assert state.totals.tokens[0] == 4
-    assert "ZeroDivisionError" in state.reports["error"]
+    assert "ZeroDivisionError" in state.reports.error

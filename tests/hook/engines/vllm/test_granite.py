@@ -85,7 +85,7 @@ def test_tau_takes_effect_under_traffic_and_reset_restores_every_bit(run, questi
     before = answer()
     with run.server.busy([589], tokens=24), ThreadPoolExecutor(1) as pool:
         started, command = time.monotonic(), pool.submit(rebalance, run.folder, "--tau", 0.95)
-        eventually(lambda: published(run.folder)[0].reports["steering"]["actions"] == ["tau"], 300)
+        eventually(lambda: published(run.folder)[0].reports.steering.actions == ("tau",), 300)
         print(f"\nFrom the command's start to the rank's acknowledgement: {time.monotonic() - started:.2f} s")
         assert command.result().returncode == 0
     assert answer() != before

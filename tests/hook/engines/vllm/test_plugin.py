@@ -123,7 +123,7 @@ def test_a_changed_model_runner_stops_the_recording_and_not_the_engine(serve, mo
     state = property(lambda self: SimpleNamespace(), lambda self, value: None)
     monkeypatch.setattr(vllm_cluster.ModelRunner, "execute_model_state", state, raising=False)
 
-    assert "input_batch" in serve(Worker(Cluster(ALONE), 0)).reports["error"]
+    assert "input_batch" in serve(Worker(Cluster(ALONE), 0)).reports.error
     assert len(warnings(caplog)) == 1
 
 
@@ -142,7 +142,7 @@ def test_zero_experts_do_not_look_like_a_hot_expert_0(serve):
 
     assert state.totals.counts.tolist() == (worker.cluster.expected() * (np.arange(8) < 5)).tolist()
     assert state.totals.tokens.tolist() == [15, 15]
-    assert "standard routers" in state.reports["steering"]["refusals"]["tau"]
+    assert "standard routers" in state.reports.steering.refusals["tau"]
 
 
 def test_a_monolithic_kernel_takes_a_temperature_and_refuses_a_bias(serve, monkeypatch):
@@ -157,10 +157,10 @@ def test_a_monolithic_kernel_takes_a_temperature_and_refuses_a_bias(serve, monke
             batch = SimpleNamespace(step=0, total_num_scheduled_tokens=5, moescope_update=TuningUpdate("", tuning))
             worker.model_runner.execute_model(batch)
 
-    answer = serve(worker, steer).reports["steering"]
+    answer = serve(worker, steer).reports.steering
 
     assert torch.equal(seen[-1], seen[1] / 2)
-    assert answer["actions"] == ["tau"] and "--moe-backend triton" in answer["error"]
+    assert answer.actions == ("tau",) and "--moe-backend triton" in answer.error
 
 
 @pytest.mark.rig

@@ -149,9 +149,9 @@ class TestTensorAndPipelineParallel:
         assert ask()[1] > 0
         with run.server.busy(other, tokens=32):
             assert rebalance(run.folder, "--tau", 0.95).returncode == 0
-        answers = [state.reports["steering"] for state in published(run.folder)]
-        assert [answer["actions"] for answer in answers] == [["tau"]] * 4
-        assert len({answer["step"] for answer in answers}) == 1
+        answers = [state.reports.steering for state in published(run.folder)]
+        assert [answer.actions for answer in answers] == [("tau",)] * 4
+        assert len({answer.step for answer in answers}) == 1
         tempered, cached = ask()
         assert tempered != before and cached == 0
 
@@ -163,7 +163,7 @@ class TestTensorAndPipelineParallel:
     def test_a_dry_run_predicts_from_live_logits_and_a_pause_stops_the_counts(self, run):
         with run.server.busy(prompts([100], seed=3)[0], tokens=32):
             assert rebalance(run.folder, "--tau", 2, "--dry-run").returncode == 0
-            assert not any(state.reports["steering"]["actions"] for state in published(run.folder))
+            assert not any(state.reports.steering.actions for state in published(run.folder))
             assert rebalance(run.folder, "--pause").returncode == 0
             paused = run.agent.counts().sum(), run.server.spied().sum()
             eventually(lambda: run.server.spied().sum() > paused[1] + 1600)

@@ -18,9 +18,9 @@ from moescope.hook.facts import engine_label, gpu_uuids
 from moescope.hook.override import Method, override
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.steering.tuner import Tuner
+from moescope.routing.actions import ROUTER_ACTIONS
 from moescope.routing.placement import Placement
 from moescope.routing.steps import DECODE, PREFILL
-from moescope.routing.tuning import ROUTER_ACTIONS
 
 OTHER_SHAPE = "They have another number of experts than most layers. To watch one, attach to its module instead."
 NO_STEERING = "DeepSpeed's gates are not steered; only their capacity factor can change"
@@ -69,8 +69,8 @@ class DeepSpeedHook:
             refusals["capacity_factor"] = NO_ORDER
         elif not any(gate.drop_tokens for gate in gates):
             refusals["capacity_factor"] = NO_DROPS
-        self._tuner = Tuner(self.recorder, knobs={"capacity_factor": self._set_capacity}, refusals=refusals)
-        self._inbox = ScheduleReader(folder, identity.engine, model.name)
+        self._tuner = Tuner(self.recorder, setters={"capacity_factor": self._set_capacity}, refusals=refusals)
+        self._inbox = ScheduleReader(folder, self._tuner.address)
         rows = [row for row, gate in enumerate(gates) if found.fits(gate)]
         self.recorder.unseen([number for row, number in enumerate(model.layers) if row not in rows], OTHER_SHAPE)
         self._undo = [override(gates[row], "forward", self._around_gate(row)) for row in rows]
@@ -89,7 +89,7 @@ class DeepSpeedHook:
         for gate, own in zip(gates, self._factors, strict=True):
             gate.capacity_factor, gate.eval_capacity_factor = own if factor is None else (factor, factor)
         factors = (gate.capacity_factor if gate.training else gate.eval_capacity_factor for gate in gates)
-        self.recorder.report("capacity_factor", float(mode(factors)))
+        self.recorder.reports.capacity_factor = float(mode(factors))
 
     def _around_step(self, original: Method) -> Method:
         def forward(stack: nn.Module, *args: Any, **kwargs: Any) -> Any:

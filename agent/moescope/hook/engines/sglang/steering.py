@@ -21,7 +21,7 @@ from moescope.hook.engines.sglang.layers import SglangLayer
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.steering.router import Steering, armed
 from moescope.hook.steering.tuner import Tuner
-from moescope.routing.tuning import ROUTER_ACTIONS
+from moescope.routing.actions import ROUTER_ACTIONS
 
 DATA_PARALLEL = (
     "under data parallelism SGLang's schedulers share no order of steps, so they cannot switch together; "
@@ -66,7 +66,7 @@ class SglangSteering:
         self._tuner = Tuner(self._recorder, self._steering, select=select, refusals=refusals)
         self._together = self._steering is not None and not self._refusal
         if identity.rank == 0 or not self._together:
-            self._inbox = ScheduleReader(self._recorder.folder, identity.engine, identity.model.name, since=since)
+            self._inbox = ScheduleReader(self._recorder.folder, self._tuner.address, since=since)
 
     def outgoing(self) -> TuningUpdate | None:
         """Call it before each broadcast of requests. Returns what has to go with them."""

@@ -21,8 +21,9 @@ from moescope.hook.engines.transformers.hook import TransformersHook
 from moescope.hook.engines.transformers.layers import Layer, RoutedStack, router_matrices
 from moescope.hook.override import Method, override
 from moescope.hook.steering.router import Steering
-from moescope.hook.steering.tuner import Knob, Tuner
-from moescope.routing.tuning import ROUTER_ACTIONS, Tuning
+from moescope.hook.steering.tuner import Setter, Tuner
+from moescope.routing.actions import ROUTER_ACTIONS
+from moescope.routing.tuning import Tuning
 
 _PRODUCTS = (nn.functional.linear, torch.mm, torch.matmul, Tensor.matmul)
 _NO_ORDER = "transformers has no scheduler that could switch its tensor-parallel ranks on the same step"
@@ -57,12 +58,12 @@ class TransformersSteering(Steering):
             if layer.router is not None and router_matrices(layer.router)
         ]
 
-    def follow_schedule(self, watch: TransformersHook, knobs: Mapping[str, Knob]) -> None:
+    def follow_schedule(self, watch: TransformersHook, setters: Mapping[str, Setter]) -> None:
         """From now on, the agent's orders are applied before each step."""
         identity = watch.recorder.identity
         refusals = dict.fromkeys(ROUTER_ACTIONS, _NO_ORDER) if identity.ranks > 1 else None
-        inbox = ScheduleReader(watch.recorder.folder, identity.engine, identity.model.name)
-        tuner = Tuner(watch.recorder, self, select=self.select, knobs=knobs, refusals=refusals)
+        tuner = Tuner(watch.recorder, self, select=self.select, setters=setters, refusals=refusals)
+        inbox = ScheduleReader(watch.recorder.folder, tuner.address)
         lock = threading.Lock()
 
         def before_step() -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from moescope.exchange.folder import Folder
-from moescope.exchange.tuning import ScheduleReader, TuningUpdate
+from moescope.exchange.tuning import ScheduleReader, TuningUpdate, address_of
 from moescope.hook.engines.vllm.layers import VllmLayer
 from moescope.hook.engines.vllm.ranks import label
 from moescope.hook.facts import model_label
@@ -22,7 +22,7 @@ from moescope.hook.override import Method, override
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.steering.router import Steering, armed
 from moescope.hook.steering.tuner import Tuner
-from moescope.routing.tuning import ROUTER_ACTIONS
+from moescope.routing.actions import ROUTER_ACTIONS
 
 log = logging.getLogger("moescope")
 
@@ -46,8 +46,7 @@ def carry_updates() -> None:
         original(self, *args, **kwargs)
         try:
             config = self.vllm_config
-            model = model_label(config.model_config.served_model_name)
-            inbox = ScheduleReader(Folder.at(), label(config.parallel_config), model, since=since)
+            inbox = ScheduleReader(Folder.at(), _address(config), since=since)
             override(self, "schedule", functools.partial(_with_updates, inbox, not _shares_no_order(config)))
         except Exception:
             log.warning("moescope: this vLLM cannot be steered or paused", exc_info=True)
@@ -116,7 +115,13 @@ def arm(
 
     actions = [action for action in armed() if action not in refusals]
     steering = Steering(recorder.identity.model, device, select, actions, graphs=graphs) if actions else None
-    return Tuner(recorder, steering, select=select, refusals=refusals), steering
+    return Tuner(recorder, steering, select=select, refusals=refusals, address=_address(config)), steering
+
+
+def _address(config: Any) -> str:
+    """From the config alone, since the scheduler's process holds no model."""
+    model = config.model_config
+    return address_of(model_label(model.served_model_name), label(config.parallel_config), model.get_num_experts())
 
 
 def _refusals(layers: list[VllmLayer], config: Any) -> dict[str, str]:

@@ -1,0 +1,43 @@
+"""Turns frames back into what a rank published. Only the agent's side does this, so the hook needs no msgspec."""
+
+import time
+from dataclasses import replace
+
+import msgspec
+
+from moescope.exchange.frames import BadFrame, Frame
+from moescope.exchange.rank import Batch, RankHeader, RankState, as_label
+from moescope.routing.model import Model
+from moescope.routing.placement import Placement
+from moescope.routing.steps import PHASES, Steps
+from moescope.routing.tally import FIELDS, Tally
+
+
+def decode_state(frame: Frame) -> RankState:
+    header, arrays = frame
+    try:
+        rank = msgspec.convert(header, RankHeader)
+        totals = Tally(**{name: arrays[name] for name in FIELDS})
+        placement = Placement(arrays["slots"], int(header["devices"])) if "slots" in arrays else None
+    except (KeyError, TypeError, ValueError) as error:
+        raise BadFrame(f"a rank's state is malformed: {error!r}") from None
+    who, model = rank.identity, rank.identity.model
+    if totals.counts.shape != (len(model.layers), model.experts):
+        raise BadFrame("a rank's totals do not fit its model")
+    if rank.beat > time.monotonic() + 1:  # The folder has outlived a reboot, and the clock has started again.
+        rank = replace(rank, started=0.0, beat=0.0)
+    model = replace(model, name=as_label(model.name))
+    who = replace(who, model=model, kind=as_label(who.kind), engine=as_label(who.engine), version=as_label(who.version))
+    return RankState(**vars(replace(rank, identity=who)), totals=totals, placement=placement)
+
+
+def decode_batch(frame: Frame, model: Model) -> Batch:
+    header, arrays = frame
+    try:
+        device_routes = arrays.pop("device_routes", None)
+        steps = Steps(**arrays)
+        if steps.counts.shape[1:] != (len(model.layers), model.experts) or steps.phase.max() >= len(PHASES):
+            raise ValueError("they do not fit the model")
+        return Batch(steps, float(header["beat"]), device_routes)
+    except (KeyError, TypeError, ValueError) as error:
+        raise BadFrame(f"a rank's steps are malformed: {error!r}") from None

@@ -1,0 +1,74 @@
+"""What a rank says about itself, beside its counts. The field names are part of the folder's format."""
+
+from dataclasses import dataclass, field
+
+Table = list[list[float | None]]  # [candidates, L], None where a layer had no sample
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Of the rank's process and of its container. None is unknown, or unlimited."""
+
+    cpu_seconds: float
+    resident_bytes: int | None = None
+    cgroup_bytes: int | None = None
+    cgroup_limit_bytes: int | None = None
+    cgroup_limit_cores: float | None = None
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """Layers whose routing bypasses the hook."""
+
+    layers: tuple[int, ...]
+    remedy: str
+
+
+@dataclass(frozen=True)
+class CacheStatus:
+    size: int  # resident experts per layer
+    maximum: int
+    slot_bytes: int  # of one expert in every layer
+    free_bytes: int  # on the device that has the least room for more of them
+
+
+@dataclass(frozen=True)
+class TuningReport:
+    """The tuning that the rank applies. It is the only source for what the agent shows as in force."""
+
+    orders: str  # the id of the last schedule that it was given
+    digest: str  # of the tuning
+    actions: tuple[str, ...]  # those that are not neutral
+    step: int | None  # the first that ran after that schedule arrived, where the engine numbers them
+    error: str  # why that schedule left the tuning as it was
+    problem: str  # why the schedule's file is being ignored
+    refusals: dict[str, str]  # why this rank cannot do an action, or a "dry_run"
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # each action's lowest and highest value
+    address: str = ""  # of the schedule that it follows
+
+
+@dataclass(frozen=True)
+class DryRunReport:
+    """A routing.tuning.Forecast of the rank's own layers, or why there is none."""
+
+    id: str
+    error: str = ""
+    layers: tuple[int, ...] = ()
+    tokens: list[int] = field(default_factory=list)
+    elbi: Table = field(default_factory=list)
+    entropy: Table = field(default_factory=list)
+    moved: Table = field(default_factory=list)
+
+
+@dataclass
+class Reports:
+    """Any thread may set a field, and the next heartbeat carries it."""
+
+    process: Usage | None = None
+    error: str | None = None  # why recording has stopped
+    unseen: Unseen | None = None
+    note: str | None = None  # a sentence for the page
+    steering: TuningReport | None = None
+    forecast: DryRunReport | None = None
+    cache: CacheStatus | None = None
+    capacity_factor: float | None = None
