@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from moescope.exchange.reader import Reader
+from moescope.exchange.tuning import read_schedule
 from moescope.exchange.writer import RankWriter
 from moescope.formats import open_routing
 from moescope.formats.bias import bias_from, read_bias_file
@@ -63,6 +65,7 @@ def test_an_agent_goes_on_from_the_exchange_and_state_folders(stored, lost):
     for path in (path for pattern in lost for path in stored.root.glob(pattern)):
         path.unlink()
     restarted = RankWriter(stored, update.state.identity)
+    restarted.reports.steering = replace(update.state.reports.steering, digest="", actions=())
     restarted.publish()
     with running_agent(stored) as agent:
         assert {labels["layer"]: value for labels, value in agent.series("moe_tokens_total")} == EXPECTED["tokens"]
@@ -72,3 +75,6 @@ def test_an_agent_goes_on_from_the_exchange_and_state_folders(stored, lost):
         (control,) = agent.get("/api/v1/control").json()["engines"]
         assert control["frozen"]
         assert_holds(control["journal"], EXPECTED["journal"])
+        assert control["pending"].startswith("tau 2 in layers 0-1 and a bias within 0.2 in all layers")
+        schedule, _ = read_schedule(next(stored.agent.glob("*.orders")))
+        assert schedule.stages[0][0].digest == update.state.reports.steering.digest

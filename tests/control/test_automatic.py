@@ -6,7 +6,9 @@ import torch
 
 from moescope.hook.steering.router import Steering
 from moescope.routing.measures import elbi
+from moescope_rebalance import temperature
 from tests.support.control import closed_loop, outputs, scale_routers
+from tests.support.models import tiny_model
 
 
 def learn(loop):
@@ -141,3 +143,33 @@ def test_an_undersized_cache_grows_by_default_within_its_maximum(folder):
         assert torch.equal(outputs(loop.model), plain)
         loop.do(reset=True)
         assert loop.handle.cache.size == 2
+
+
+def test_a_fault_that_returns_during_a_withdrawal_leaves_no_healthy_model_steered(folder):
+    with closed_loop(folder, auto="tau", controller={"pause_seconds": 3600}) as loop:
+        learn(loop)
+        healthy = outputs(loop.model)
+        scale_routers(loop.model, 2)
+        loop.until(lambda: loop.journal("verified"))
+        controller = loop.control.of(loop.engine).controller
+        scale_routers(loop.model, 0.5)
+        loop.until(lambda: controller.job.running)
+        scale_routers(loop.model, 2)
+        loop.until(lambda: not controller.job.running)
+        assert loop.status.in_force
+        scale_routers(loop.model, 0.5)
+        loop.until(lambda: loop.journal("lapsed"))
+        scale_routers(loop.model, 2)  # Nothing verifies a withdrawal, so this cannot roll it back.
+        loop.step(8)
+        scale_routers(loop.model, 0.5)
+        loop.until(lambda: torch.equal(outputs(loop.model), healthy) and not loop.status.in_force)
+        assert not loop.journal("rolled_back")
+
+
+def test_an_automatic_temperature_goes_through_the_guard_too(folder, monkeypatch):
+    monkeypatch.setattr(temperature, "HARMFUL_LOSS", -1)
+    with closed_loop(folder, tiny_model("deepseek_v3", n_group=1), auto="tau") as loop:
+        learn(loop)
+        scale_routers(loop.model, 3)
+        loop.until(lambda: loop.journal("stopped"))
+        assert "selects with a correction" in loop.journal("stopped")[0] and not loop.journal("applied")

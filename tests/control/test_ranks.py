@@ -115,3 +115,29 @@ def test_the_pause_between_actions_is_kept(ranks):
     time.sleep(0.2)
     loop.step(12)
     assert (loop.capacity, "overflow" in loop.conditions) == (1.5, True)
+
+
+@pytest.mark.parametrize("asked", [{"tau": 2, "dry_run": True}, {"tau": "auto"}], ids=["dry run", "refused"])
+@pytest.mark.parametrize("auto", ["capacity", "bias"])
+def test_a_request_that_changes_nothing_lets_a_verification_finish(ranks, asked, auto):
+    loop = ranks((0, 1), auto=auto, profile="fixed", controller={"verify_tokens": 4096, "sample_tokens": 2048})
+    loop.until(lambda: loop.journal("applied"))
+    assert not loop.journal("verified")
+    loop.engine.health.reset()  # Without a baseline, `--tau auto` is refused.
+    assert loop.do(**asked).state == ("done" if "dry_run" in asked else "failed")
+    loop.until(lambda: loop.journal("verified") or loop.journal("rolled_back"))
+    assert not any("interrupted" in text for text in loop.journal("rolled_back"))
+
+
+def test_a_dry_run_leaves_a_pending_change_alone(ranks):
+    loop = ranks((0, 1))
+    change, dry = loop.ask(tau=2), loop.ask(tau=3, dry_run=True)
+    loop.until(lambda: not (change.running or dry.running))
+    assert (change.state, dry.state, loop.tuners[0].tuning.tau.tolist()) == ("done", "done", [2, 2])
+
+
+def test_a_persons_change_interrupts_a_verification(ranks):
+    loop = ranks((0, 1), auto="capacity", controller={"verify_tokens": 4096})
+    loop.until(lambda: loop.journal("applied"))
+    loop.do(tau=2)
+    assert "interrupted" in loop.journal("rolled_back")[0]

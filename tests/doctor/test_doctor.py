@@ -142,12 +142,15 @@ def test_a_server_with_another_moescope_or_none_is_told_so(folder, tmp_path):
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can start a process as another user")
-def test_a_server_whose_user_cannot_write_is_told_so(folder):
+def test_a_server_whose_user_cannot_write_is_told_so(folder, monkeypatch):
+    monkeypatch.setenv("MOESCOPE_ENGINE_UID", "65534")
     folder.create()
     options = {"env": {"MOESCOPE_DIR": str(folder.root)}, "user": 65534, "cwd": "/", "stdin": subprocess.PIPE}
     with process(["/bin/sh", "-c", "echo; read _", "vllm", "serve"], stdout=subprocess.PIPE, **options) as child:
         child.stdout.readline()
         assert next(check_processes(folder, child.pid)).level != "fault"
+        os.chown(folder.root, 1001, 1001)
+        assert "MOESCOPE_AGENT_UID=1001" in next(check_processes(folder, child.pid)).remedy
         folder.ranks.chmod(0o755)
         (finding,) = check_processes(folder, child.pid)
         assert "user 65534, who cannot write" in finding.text and "chmod 1777" in finding.remedy

@@ -1,6 +1,5 @@
 import os
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from moescope.exchange.presence import FolderTaken, Presence
 from moescope.exchange.reader import Reader
 from moescope.exchange.writer import RankWriter
 from tests.support.agent import identity, random_steps
+from tests.support.disks import fill, small_tmpfs
 
 WHO = identity()
 WITH_FIXTURES = settings(deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -109,22 +109,16 @@ def test_a_batch_beyond_the_budget_is_thinned_and_keeps_its_sums(folder):
 
 
 def test_a_full_file_system_loses_no_total(tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128k", "tmpfs", tmp_path], capture_output=True).returncode:
-        pytest.skip("mounting a small tmpfs needs root")
-    try:
+    with small_tmpfs(tmp_path, "128k"):
         folder = Folder(tmp_path)
         writer = RankWriter(folder, WHO)
         publish(writer)
-        with pytest.raises(OSError, match="No space"):
-            (tmp_path / "filler").write_bytes(bytes(1 << 20))
+        fill(tmp_path)
         publish(writer, steps=500)  # Its own steps make way.
         assert Reader(folder).poll().updates[0].state.totals.tokens[0] == 504 * 16
-        with pytest.raises(OSError, match="No space"):
-            (tmp_path / "more").write_bytes(bytes(1 << 20))
+        fill(tmp_path)
         publish(writer)  # Now there is no room for a second copy of its state.
         assert Reader(folder).poll().updates[0].state.totals.tokens[0] == 508 * 16
-    finally:
-        subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def test_a_named_user_can_read_a_rank_whatever_its_umask(folder, monkeypatch):

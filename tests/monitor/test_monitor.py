@@ -4,6 +4,8 @@ import time
 import numpy as np
 import pytest
 
+from moescope.collectors.engine import EngineCollector
+from moescope.collectors.routing import RoutingCollector
 from moescope.errors import MoescopeError
 from moescope.exchange.writer import RankWriter
 from moescope.monitor.monitor import MAX_ENGINES, Monitor
@@ -114,13 +116,15 @@ def test_models_of_one_name_and_different_sizes_stay_apart(folder):
         monitor.find()
 
 
-def test_ended_engines_make_room_for_new_ones(folder):
+def test_ended_engines_make_room_for_new_ones_and_the_agent_says_so(folder, caplog):
     monitor = start(folder)
     for number in range(MAX_ENGINES + 3):
         rank(folder, name=f"model-{number}").close()
         monitor.tick(time.monotonic())
     assert len(monitor.engines) == MAX_ENGINES
     assert monitor.engines[0].labels[0] == f"model-{MAX_ENGINES + 2}"
+    assert list(monitor.notes) == caplog.messages and len(monitor.notes) == 3
+    assert "the totals of 'model-0' on 'vllm', which has ended after 64 tokens" in monitor.notes[0]
 
 
 def test_a_what_if_topology_gives_device_load(folder):
@@ -161,3 +165,19 @@ def test_ranks_from_before_a_reboot_do_not_hide_a_live_one(folder, monkeypatch):
 def test_a_name_that_is_not_unicode_becomes_a_valid_label(folder):
     _writer = rank(folder, name="/models/caf\udce9")
     assert seen(start(folder)).labels[0] == "/models/caf?"
+
+
+@pytest.mark.parametrize("later", [(0, 1, 2), (4, 5, 6, 7), (9,)])
+def test_no_counter_goes_back_when_a_model_with_other_layers_takes_the_name(folder, later):
+    def counters():
+        monitor.tick(time.monotonic())
+        samples = (*RoutingCollector(monitor).collect(), *EngineCollector(monitor).collect())
+        return {(each.metric.name, each.labels): each.value for each in samples if each.metric.kind == "counter"}
+
+    monitor = start(folder)
+    rank(folder, steps=80, layers=range(6)).close()
+    before = counters()
+    _writer = rank(folder, steps=8, layers=later)
+    after = counters()
+    assert all(after[series] >= value for series, value in before.items())
+    assert tokens(monitor) == [128 + 1280 * (layer < 6) for layer in later]

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from moescope.errors import MoescopeError
@@ -83,3 +85,55 @@ def test_keep_going_starts_on_bad_settings_and_keeps_the_good_ones(config, monke
         "127.0.0.1:1234",
     )
     assert "window_seconds" in live.problem
+
+
+@pytest.mark.parametrize("keep_going", [False, True])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda config: config.write_text(f"token_file: {config.parent}/tokn"), "tokn"),
+        (lambda config: config.write_text(f"token_file: {config}\nprofile: fixed"), "a token is"),
+        (lambda config: config.write_text(""), "is empty"),
+        (lambda config: config.write_text("\n"), "is empty"),
+        (lambda config: config.unlink(), "missing"),
+    ],
+)
+def test_a_change_that_is_refused_changes_nothing(config, change, cause, keep_going):
+    (token := config.with_name("token")).write_text("secret")
+    config.write_text(good := f"token_file: {token}\ncontroller: {{frozen: true}}")
+    live = LiveSettings({}, config, keep_going=keep_going)
+    before = live()
+    change(config)
+    for _ in range(2):
+        live.refresh()
+        assert (live(), live.token) == (before, "secret") and cause in live.problem
+    config.write_text(good)
+    live.refresh()
+    assert live.problem is None
+
+
+def test_a_refused_config_is_taken_up_once_its_token_file_appears(config):
+    config.write_text("{}")
+    live = LiveSettings({}, config)
+    config.write_text(f"token_file: {config.parent}/later")
+    live.refresh()
+    config.with_name("later").write_text("secret")
+    live.refresh()
+    assert (live.token, live.problem) == ("secret", None)
+
+
+def test_a_file_that_is_still_being_written_is_not_taken_up(config, monkeypatch):
+    config.write_text(whole := "profile: fixed\ncontroller: {frozen: true}\n")
+    live = LiveSettings({}, config)
+    config.write_text("profile: fixed\n")
+    monkeypatch.setattr("time.sleep", lambda _: config.write_text(whole))
+    live.refresh()
+    assert live().controller.frozen
+
+
+def test_every_path_may_start_at_home(config, monkeypatch):
+    monkeypatch.setenv("HOME", str(config.parent))
+    config.write_text("dir: ~/a\ntoken_file: ~/a\nstate_dir: ~/a\nbaseline: ~/a\ncontroller: {bias_file: ~/a}")
+    found = load_settings({}, Path("~", config.name))
+    paths = {found.dir, found.token_file, found.state_dir, found.baseline, found.controller.bias_file}
+    assert paths == {config.with_name("a")}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -37,7 +38,11 @@ def command(
     given = load_settings(flags, config)
     if model is None and "window_seconds" not in given.model_fields_set:
         flags["window_seconds"] = _WINDOW_SECONDS
-    with scratch_folder(given.dir) as root, serving(LiveSettings(flags | {"dir": root}, config), fault) as agent:
+    with ExitStack() as stack:
+        root = stack.enter_context(scratch_folder(given.dir))
+        # What the demo learns must not become the baseline of a model that is really served.
+        flags |= {"dir": root, "state_dir": given.state_dir or root / "agent" / "demo"}
+        agent = stack.enter_context(serving(LiveSettings(flags, config), fault))
         print(
             f"Loading {model}, to run it live." if model else "This is a replay of a recorded Granite trace, in a loop."
         )

@@ -38,8 +38,11 @@ def command(
     log = start_logging()
     flags = {"dir": dir, "listen": listen, "profile": profile, "auto": auto}
     with ExitStack() as stack:
-        root = stack.enter_context(scratch_folder(load_settings(flags, config).dir))
-        settings = LiveSettings(flags | {"dir": root}, config)
+        given = load_settings(flags, config)
+        root = stack.enter_context(scratch_folder(given.dir))
+        # No later command would find the state of a folder with a random name.
+        state_dir = None if given.state_dir or root == given.folder.root else root / "agent" / "state"
+        settings = LiveSettings(flags | {"dir": root, "state_dir": state_dir}, config)
         if is_watched(settings().folder):
             log.info("an agent already watches %s", root)
         else:

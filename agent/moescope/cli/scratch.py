@@ -26,7 +26,7 @@ def scratch_folder(dir: Path | None) -> Iterator[Path]:
     try:
         root.mkdir(0o700)
     except FileExistsError:
-        if not is_watched(Folder(root)):  # It may hold an earlier agent's baselines, so it stays.
+        if not is_watched(Folder(root)):  # It may hold an earlier engine's totals, so it stays.
             yield root
             return
         root = Path(tempfile.mkdtemp(prefix="moescope-", dir=root.parent))

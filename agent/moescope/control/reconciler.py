@@ -47,11 +47,11 @@ class Reconciler:
         self._journal.write(self.engine.labels, action, source, outcome, text)
 
     def add(self, *changes: Change) -> None:
-        """Raises MoescopeError, with nothing changed, if they cannot be both stored and sent."""
+        """If they cannot be stored and sent, the config's stay pending, and for others it raises MoescopeError."""
         before = self.changes.all
         self.changes.add(changes)
         self.commit(only_if_stored=True)
-        if error := self.write_error:
+        if (error := self.write_error) and changes[0].source != "config":
             self.changes.all = [*before, *changes]
             self.drop(changes, "failed", error)
             raise MoescopeError(f"nothing has changed: {error}")
@@ -127,7 +127,10 @@ class Reconciler:
         for report in channel.lagging(self.wanted.digest):
             if error := channel.failure(report, now):
                 kept = channel.changes_behind(report) or ()
-                self.drop([change for change in self.changes.all if change not in kept], "failed", error)
+                new = [change for change in self.changes.all if change not in kept]
+                # The config asks only once, so its changes get a try of their own before they are blamed.
+                self.drop([change for change in new if change.source != "config"] or new, "failed", error)
+                break
         if self.wanted.digest not in digests:
             self._unapplied_at = now
         self.settled = not self.pending or now - self._unapplied_at > _IDLE_SECONDS

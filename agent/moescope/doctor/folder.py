@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +25,7 @@ def check_folder(folder: Folder) -> Iterator[Diagnosis]:
         yield Diagnosis("fault", "folder", f"{root} does not exist", remedy)
         return
     except OSError as error:
-        remedy = f"It must be a folder that the engine's and the agent's users can both use: {open_up(folder)}"
+        remedy = "Run this command as the folder's owner."
         yield Diagnosis("fault", "folder", f"cannot read {error.filename}: {error.strerror}", remedy)
         return
     running = len({update.state.instance for update in poll.updates} - poll.ended) if poll else 0
@@ -35,6 +34,8 @@ def check_folder(folder: Folder) -> Iterator[Diagnosis]:
         yield Diagnosis(
             "fault", "folder", problem, "Install the same moescope release beside the engine and the agent."
         )
+    for problem in poll.untrusted if poll else ():  # The agent may be another user, and reports its own view.
+        yield Diagnosis("note", "folder", problem)
     if os.statvfs(root).f_flag & os.ST_RDONLY:
         yield Diagnosis("fault", "folder", "it is mounted read-only", "Mount it writable, for both sides.")
     elif (free := shutil.disk_usage(root).free) < STEPS_BYTES:
@@ -43,10 +44,6 @@ def check_folder(folder: Folder) -> Iterator[Diagnosis]:
     if (kind := _file_system(root)) not in ("tmpfs", "ramfs", None):
         remedy = "Use one under /dev/shm, or an emptyDir with medium: Memory."
         yield Diagnosis("note", "folder", f"it is on {kind}, and every rank writes to it every second", remedy)
-
-
-def open_up(folder: Folder) -> str:
-    return shlex.join(["chmod", "1777", *(str(path) for path in (folder.root, folder.ranks) if os.path.exists(path))])
 
 
 def _file_system(path: Path) -> str | None:

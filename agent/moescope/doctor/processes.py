@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,9 +15,9 @@ import psutil
 
 from moescope import __version__
 from moescope.doctor.diagnosis import Diagnosis
-from moescope.doctor.folder import open_up
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
+from moescope.exchange.users import AGENT_UID, ANYONE, ENGINE_UID
 
 # The launchers only: workers rename themselves, which wipes the record of their environment.
 _SERVER = re.compile(r"(?:^|[\0/])(vllm|sglang)\0serve\0|\0-m\0(vllm|sglang)\.(?:entrypoints|launch_server)")
@@ -48,9 +49,12 @@ def _check_server(process: psutil.Process, engine: str, folder: Folder) -> Diagn
 
 
 def _fault(process: psutil.Process, engine: str, folder: Folder) -> tuple[str, str] | None:
+    user, owner = process.uids().effective, folder.root.stat().st_uid if folder.root.exists() else 0
     # First, since the rest is hidden in another user's process.
     if not _may_write(process, folder.ranks if folder.ranks.exists() else folder.root):
-        return f"runs as user {process.uids().effective}, who cannot write to the folder", f"Run {open_up(folder)}"
+        paths = shlex.join(str(path) for path in (folder.root, folder.ranks) if path.exists())
+        remedy = f"Run chmod 1777 {paths}, give the agent {ENGINE_UID}={user} and the engine {AGENT_UID}={owner}"
+        return f"runs as user {user}, who cannot write to the folder", remedy
     variables, own = process.environ(), Path("/proc", str(process.pid))
 
     def as_seen(path: str) -> Path:
@@ -73,6 +77,12 @@ def _fault(process: psutil.Process, engine: str, folder: Folder) -> tuple[str, s
     theirs = as_seen(given)
     if not (theirs.samefile(folder.root) if theirs.exists() and folder.root.exists() else Path(given) == folder.root):
         return f"publishes to its {given}, which is not this folder", "Give it the agent's folder, mounted in both"
+    named = " ".join(variables.get(name, "") for name in (AGENT_UID, ENGINE_UID)).replace(",", " ").split()
+    if owner not in (0, user) and not {str(owner), ANYONE}.intersection(named):
+        return (
+            f"does not trust user {owner}, who owns the folder",
+            f"If that is its agent, set {AGENT_UID}={owner} for it",
+        )
     return None
 
 

@@ -12,7 +12,7 @@ from moescope.exchange.decoding import decode_batch, decode_state
 from moescope.exchange.folder import Folder
 from moescope.exchange.frames import BadFrame, read_frame
 from moescope.exchange.rank import Batch, RankState
-from moescope.exchange.users import ENGINE_UID
+from moescope.exchange.users import ENGINE_UID, UntrustedOwner
 from moescope.exchange.writer import MAX_BATCHES
 
 _SETTLED_SECONDS = 0.05
@@ -30,6 +30,7 @@ class Poll:
     present: set[str]  # every instance with a file in the folder
     ended: set[str]  # those among the others that will never publish again
     problems: list[str]
+    untrusted: list[str]  # a message for each user whose files were ignored
 
 
 class Reader:
@@ -42,7 +43,7 @@ class Reader:
         """Reads every rank but the `retired`. A file that cannot be read is a problem, and nothing of it is used."""
         names = os.listdir(self._folder.ranks)
         present = {name.partition(".")[0] for name in names if name.endswith((".state", ".lock"))}
-        updates, ended, problems = [], set(), []
+        updates, ended, problems, untrusted = [], set(), [], set()
         for instance in present:
             if instance in retired:
                 continue
@@ -53,11 +54,16 @@ class Reader:
                 updates.append(Update(state, self._batches(state, self._unread(state))))
             except FileNotFoundError:
                 pass
+            except UntrustedOwner as error:
+                untrusted.add(str(error))
+                ended.discard(instance)  # Its totals will count once its user is named.
             except (OSError, BadFrame) as error:
                 problems.append(str(error))
         self._next_batch = {instance: batch for instance, batch in self._next_batch.items() if instance in present}
         self._states = {each: known for each, known in self._states.items() if each in present and each not in ended}
-        return Poll(sorted(updates, key=lambda update: update.state.started), present, ended, sorted(set(problems)))
+        return Poll(
+            sorted(updates, key=lambda update: update.state.started), present, ended, problems, sorted(untrusted)
+        )
 
     def _state(self, instance: str) -> RankState:
         path = self._folder.state(instance)

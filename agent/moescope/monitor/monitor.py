@@ -60,8 +60,8 @@ class Monitor:
         try:
             poll = self._reader.poll(self.ledger.retired)
         except OSError as error:
-            poll = Poll([], set(), set(), [f"cannot read {self.folder.ranks}: {error.strerror}"])
-        self.problems = poll.problems
+            poll = Poll([], set(), set(), [f"cannot read {self.folder.ranks}: {error.strerror}"], [])
+        self.problems = poll.problems + poll.untrusted
         self.ledger.compare(poll.present)
         for state in self.ledger.states():  # After a restart of the agent.
             if state.identity.key not in self._engines:

@@ -28,8 +28,7 @@ class LiveSettings:
         self.token: str | None = None
         self._flags, self._config, self._keep_going = flags, config and at_home(config), keep_going
         self._current = valid_settings(flags)
-        self._had_settings = bool(_contents(self._config))
-        self._seen: tuple[bytes | None, ...] = ()
+        self._had_settings = bool(config_text := _contents(self._config))
         try:
             self._current = load_settings(flags, self._unless_missing(self._config))
             self.token = self._read_token(self._current)
@@ -37,6 +36,7 @@ class LiveSettings:
             if not keep_going:
                 raise
             self._complain(error)
+        self._seen = config_text, _contents(self._current.token_file)
 
     def __call__(self) -> Settings:
         return self._current
@@ -44,7 +44,7 @@ class LiveSettings:
     def refresh(self) -> None:
         """Takes up changes to the config file and the token file. It may wait for a moment, so hold no lock."""
         if (contents := self._contents()) != self._seen:
-            time.sleep(_SETTLE_SECONDS if self._seen else 0)
+            time.sleep(_SETTLE_SECONDS)
             if self._contents() != contents:
                 return
         elif not self.problem:  # A problem may lie in a file that only the refused config names.
@@ -71,7 +71,7 @@ class LiveSettings:
         with blaming(path):
             return checked_token(text) if (text := read_text(path).strip()) else None
 
-    def _contents(self) -> tuple[bytes | None, ...]:
+    def _contents(self) -> tuple[bytes | None, bytes | None]:
         return _contents(self._config), _contents(self._current.token_file)
 
     def _unless_missing(self, path: Path | None) -> Path | None:
