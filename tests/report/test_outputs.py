@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -76,3 +78,10 @@ def test_a_model_too_large_for_the_planner_is_still_reported(tmp_path):
     report = reported(tmp_path / "t.npz")
     assert (len(report["layers"]), report["placements"]) == (512, [])
     assert "No placement was planned" in report["notes"][-1]
+
+
+@pytest.mark.parametrize("html", [False, True])
+def test_only_the_page_imports_the_template_engine(tmp_path, html):
+    command = [sys.executable, "-X", "importtime", "-m", "moescope", "report", DEMO]
+    done = subprocess.run(command + ["--html", tmp_path / "r.html"] * html, capture_output=True, text=True, check=True)
+    assert ("jinja2" in done.stderr) == html

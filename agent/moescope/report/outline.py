@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from moescope.errors import printable
 from moescope.health.verdict import numbers
 from moescope.report.document import Document
 
-_RANKED = 10
+_RANKED = 10  # The tables of what moved show this many rows.
 
 # A key of the document, its heading, and its format.
 Column = tuple[str, str, str]
@@ -29,6 +29,12 @@ MEASURES: tuple[Column, ...] = (
 )
 
 
+class Curve(NamedTuple):
+    label: str  # of the x axis
+    xs: Sequence[float]
+    shares: Sequence[float]
+
+
 @dataclass(frozen=True)
 class Table:
     key: str
@@ -36,6 +42,7 @@ class Table:
     caption: str
     headings: list[str]
     rows: list[list[str]]
+    curve: Curve | None  # The page draws it above the rows.
 
 
 def title(report: Document) -> str:
@@ -86,13 +93,14 @@ def tables(report: Document) -> Iterator[Table]:
         )
         yield _table("activation", "Activation ratio", "The share of the model that one token uses.", columns, [ratios])
     steps = f"steps of {report.get('step_tokens', 0):,} tokens"
-    if report["overflow"]:
+    if overflow := report["overflow"]:
         yield _table(
             "overflow",
             "Overflow by capacity factor",
             f"Routes that an engine with a capacity limit would drop, in {steps}. vLLM and SGLang drop none.",
             (("capacity_factor", "Factor", "g"), ("overflow", "Overflow", ".1%")),
-            report["overflow"],
+            overflow,
+            Curve("capacity factor", *([row[key] for row in overflow] for key in ("capacity_factor", "overflow"))),
         )
     if curve := report.get("cache_miss_curve"):
         experts = len(curve) - 1
@@ -103,6 +111,7 @@ def tables(report: Document) -> Iterator[Table]:
             f"Routes that would miss a cache of each layer's most used experts, in {steps}.",
             (("size", f"Resident of {experts}", "d"), ("misses", "Misses", ".1%")),
             [{"size": size, "misses": curve[size]} for size in sizes],
+            Curve("resident experts", range(len(curve)), curve),
         )
     if report["placements"]:
         yield _table(
@@ -171,7 +180,9 @@ def _compared(compared: Document) -> Iterator[Table]:
         )
 
 
-def _table(key: str, title: str, caption: str, columns: Sequence[Column], rows: Sequence[dict[str, Any]]) -> Table:
+def _table(
+    key: str, title: str, caption: str, columns: Sequence[Column], rows: Sequence[Document], curve: Curve | None = None
+) -> Table:
     known = [column for column in columns if any(column[0] in row for row in rows)]
     cells = [[format(row[field], spec) if field in row else "" for field, _, spec in known] for row in rows]
-    return Table(key, title, caption, [heading for _, heading, _ in known], cells)
+    return Table(key, title, caption, [heading for _, heading, _ in known], cells, curve)
