@@ -26,6 +26,7 @@ SAVED = {
     "title": lambda text: "Expert load, Tuesday\n\n" + text,
     "title and semicolons": lambda text: "Expert load, Tuesday;;\n" + text.replace(",", ";"),
     "comment": lambda text: "# 3 layers, 4 experts\n" + text,
+    "code fence": lambda text: f"```\n{text}```\n",
     "margins": lambda text: "".join(f",{line},\n" for line in text.splitlines()),
     "floats": lambda text: rewritten(text, "{:.1f}".format),
     "three decimals": lambda text: rewritten(text, "{:.3f}".format),
@@ -37,9 +38,9 @@ SAVED = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, **given):
+    def read(text, **hints):
         (tmp_path / "load.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return open_routing(tmp_path / "load.csv", **given)
+        return open_routing(tmp_path / "load.csv", **hints)
 
     return read
 

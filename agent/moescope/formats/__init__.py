@@ -9,7 +9,7 @@ from pathlib import Path
 from moescope.errors import MoescopeError
 from moescope.formats import load, npy, pt, table, trace
 from moescope.formats.load import load_document, read_load_document, write_load
-from moescope.formats.recording import STEP_TOKENS, Hints, Recording, blaming
+from moescope.formats.recording import STEP_TOKENS, Hints, blaming
 from moescope.formats.trace import Routes, write_trace
 
 __all__ = [
@@ -23,6 +23,9 @@ __all__ = [
     "write_trace",
 ]
 
+# The routing that a file holds. Both kinds have the same `model`, `tokens`, `depth`, `assumed`, `steps` and `tally`.
+Recording = load.Load | trace.Trace
+
 
 def open_routing(path: str | PathLike[str], *, experts: int | None = None, top_k: int | None = None) -> Recording:
     """Opens a trace, a load file or an engine's dump, whatever its name. Counts are read now, a trace when it is used.
@@ -32,16 +35,15 @@ def open_routing(path: str | PathLike[str], *, experts: int | None = None, top_k
     path = Path(path)
     with blaming(path):
         recording = _open(path, Hints(path.stem, experts, top_k))
-        for what, given, found in (
-            ("experts", experts, recording.model.experts),
-            ("experts a token", top_k, recording.model.top_k),
-        ):
-            if given not in (None, found):
-                raise MoescopeError(f"it has {found} {what}, not the {given} given")
+        model = recording.model
+        if experts not in (None, model.experts):
+            raise MoescopeError(f"it has {model.experts} experts, not the {experts} given")
+        if top_k not in (None, model.top_k):
+            raise MoescopeError(f"it has {model.top_k} experts a token, not the {top_k} given")
         return recording
 
 
-def _open(path: Path, given: Hints) -> Recording:
+def _open(path: Path, hints: Hints) -> Recording:
     if path.exists() and not path.is_file():
         raise MoescopeError("not a regular file; give a trace, a load file or an engine's dump")
     with path.open("rb") as file:
@@ -49,9 +51,9 @@ def _open(path: Path, given: Hints) -> Recording:
     if start.startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(path) as archive:
             from_torch = any(name.endswith("/data.pkl") for name in archive.namelist())
-        return pt.read(path, given) if from_torch else trace.read(path)
+        return pt.read(path, hints) if from_torch else trace.read(path)
     if start.startswith(b"\x93NUMPY"):
-        return npy.read(path, given)
+        return npy.read(path, hints)
     if start.startswith(b"\x80"):
         raise MoescopeError("a pickle, which can run code and is never loaded; save it with numpy.savez or as JSON")
     if not start:
@@ -59,5 +61,5 @@ def _open(path: Path, given: Hints) -> Recording:
     if path.suffix.lower() in (".npz", ".npy", ".pt"):
         raise MoescopeError(f"does not start as a {path.suffix} file does; it is damaged or has the wrong suffix")
     if path.suffix.lower() == ".json" or start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
-        return load.read(path, given)
-    return table.read(path, given)
+        return load.read(path, hints)
+    return table.read(path, hints)

@@ -20,7 +20,8 @@ from moescope.routing.steps import Array
 
 MAX_WHOLE_BYTES = 256 << 20
 _MAX_HEADER_BYTES = 4096
-_MAX_DEFLATE_RATIO = 1032
+_MAX_DEFLATE_RATIO = 1032  # Deflate cannot expand its input by more than this.
+_ENCRYPTED_OR_PATCHED = 0x61  # These are flags of a zip member.
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Stored:
 
     @contextmanager
     def rows(self) -> Iterator[Callable[[int], Array]]:
-        """A function that gives the next so many rows."""
+        """Opens the array, and yields a function that reads the next `count` rows."""
         row = self.shape[1:]
         with _opened(self.path, self.member) as (stream, _):
             stream.read(self.offset)
@@ -98,7 +99,10 @@ def _opened(path: Path, member: str | None) -> Iterator[tuple[IO[bytes], int]]:
     with zipfile.ZipFile(path) as archive:
         info = archive.getinfo(f"{member}.npy")
         # zipfile bounds the output of a read for these two methods only.
-        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 0x61:
+        if (
+            info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+            or info.flag_bits & _ENCRYPTED_OR_PATCHED
+        ):
             raise MoescopeError(f"{member} is encrypted or oddly compressed; save it with numpy.savez_compressed")
         with archive.open(info) as stream:
             yield stream, min(info.file_size, size * (_MAX_DEFLATE_RATIO if info.compress_type else 1))

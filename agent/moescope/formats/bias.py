@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from moescope.errors import MoescopeError
-from moescope.formats.recording import blaming, check_version, read_text, writing
+from moescope.formats.bounded_json import read_json
+from moescope.formats.load import AXES
+from moescope.formats.recording import blaming, check_version, writing
 from moescope.routing.model import Model
 from moescope.routing.steps import Array
 from moescope.routing.tuning import Tuning
@@ -18,7 +20,7 @@ VERSION = 1
 
 
 def bias_document(model: Model, bias: Array) -> dict[str, Any]:
-    """bias [L, E], in logits."""
+    """A bias file's content, for a bias [L, E] in logits."""
     facts = {"version": VERSION, "model": model.name, "checkpoint": model.fingerprint, "layers": model.layers}
     return facts | {"bias": bias.astype(np.float64).round(5).tolist()}
 
@@ -42,10 +44,7 @@ def bias_from(document: Any, model: Model, *, any_checkpoint: bool = False) -> A
 
 def read_bias_file(path: Path) -> Any:
     with blaming(path):
-        try:
-            return json.loads(read_text(path))
-        except (json.JSONDecodeError, RecursionError):
-            raise MoescopeError("not JSON; make a bias file with `rebalance --save-bias`") from None
+        return read_json(path, {"bias": AXES[:2], "version": (), "model": (), "checkpoint": (), "layers": ()})
 
 
 def write_bias_file(path: Path, document: dict[str, Any]) -> None:

@@ -11,15 +11,21 @@ from typing import Any
 import numpy as np
 
 from moescope.errors import MoescopeError, within
-from moescope.formats.recording import STEP_TOKENS, Hints, check_version, model_from, read_text, writing
+from moescope.formats.bounded_json import Schema, read_json
+from moescope.formats.recording import STEP_TOKENS, Hints, check_version, model_from, writing
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS, Model
 from moescope.routing.steps import MIXED, Array, Steps
-from moescope.routing.tally import Tally
+from moescope.routing.tally import FIELDS, Tally
 
 VERSION = 1
 MAX_COUNT = 10**15  # float64 is exact up to here, and a layer's sum fits int64
 MAX_PASSES = 100_000
 _USUAL_TOP_K = 8
+AXES = (("experts", MAX_EXPERTS), ("layers", MAX_LAYERS), ("passes", MAX_PASSES))
+_SCHEMA: Schema = {
+    "logical_count": AXES,
+    "moescope": {"version": (), "model": (), "sums": dict.fromkeys(FIELDS, AXES[:2])},
+}
 
 # Fields of a step record, by the field of a tally that says whether they are known.
 _KNOWN_BY = {
@@ -32,11 +38,13 @@ _KNOWN_BY = {
 
 @dataclass(frozen=True)
 class Load:
+    """Routing as sums only. `steps` gives them as one record with `passes` of 0."""
+
     model: Model
     sums: Tally
-    depth: int
-    assumed: frozenset[str] = frozenset()
-    stepwise: bool = False
+    depth: int  # the model's layers, dense ones included, as far as the file shows them
+    assumed: frozenset[str] = frozenset()  # which of "experts" and "top_k" were worked out, not stated
+    stepwise: bool = False  # whether the tokens are kept in order
 
     @property
     def tokens(self) -> int:
@@ -59,8 +67,7 @@ class Load:
 def check_shape(shape: tuple[int, ...]) -> None:
     if len(shape) not in (2, 3):
         raise MoescopeError(f"counts must have the shape [layers, experts] or [passes, layers, experts], not {shape}")
-    limits = (("experts", MAX_EXPERTS), ("layers", MAX_LAYERS), ("passes", MAX_PASSES))
-    for size, (what, limit) in zip(reversed(shape), limits, strict=False):
+    for size, (what, limit) in zip(reversed(shape), AXES, strict=False):
         within(what, size, limit)
 
 
@@ -83,7 +90,7 @@ def whole_counts(values: Array) -> Array:
     return total.astype(np.int64)
 
 
-def of_counts(values: Array, given: Hints, assumed: frozenset[str] = frozenset()) -> Load:
+def of_counts(values: Array, hints: Hints, assumed: frozenset[str] = frozenset()) -> Load:
     """Bare counts, with a row for each of the model's layers. All-zero rows are dense layers."""
     counts = whole_counts(values)
     layers = np.flatnonzero(counts.any(axis=1))
@@ -92,38 +99,25 @@ def of_counts(values: Array, given: Hints, assumed: frozenset[str] = frozenset()
     counts = counts[layers]
     routes, experts = counts.sum(axis=1), counts.shape[1]
     # A token takes an expert at most once, which bounds k. Models in use send it to at most a quarter of their experts.
-    top_k = given.top_k or max(min(_USUAL_TOP_K, experts // 4, int((routes // counts.max(axis=1)).min())), 1)
-    model = Model(given.name, tuple(layers.tolist()), experts, top_k)
+    top_k = hints.top_k or max(min(_USUAL_TOP_K, experts // 4, int((routes // counts.max(axis=1)).min())), 1)
+    model = Model(hints.name, tuple(layers.tolist()), experts, top_k)
     sums = replace(Tally.zeros(len(layers), experts), counts=counts, tokens=np.ceil(routes / top_k))
-    return Load(model, sums, values.shape[-2], assumed if given.top_k else assumed | {"top_k"})
+    return Load(model, sums, values.shape[-2], assumed if hints.top_k else assumed | {"top_k"})
 
 
-def read(path: Path, given: Hints) -> Load:
-    try:
-        document = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        cut_short = error.pos >= len(error.doc.rstrip())
-        cause = "it ends too early, so it is truncated" if cut_short else f"{error.msg}, line {error.lineno}"
-        raise MoescopeError(f"not valid JSON: {cause}") from None
-    except RecursionError:
-        raise MoescopeError("the JSON is nested too deeply for a load file") from None
-    except (MoescopeError, UnicodeDecodeError):
-        raise
-    except ValueError:
-        raise MoescopeError("the JSON holds a number with thousands of digits") from None
-    return read_load_document(document, given)
+def read(path: Path, hints: Hints) -> Load:
+    return read_load_document(read_json(path, _SCHEMA), hints)
 
 
-def read_load_document(document: Any, given: Hints | None = None) -> Load:
+def read_load_document(document: Any, hints: Hints | None = None) -> Load:
     """The inverse of `load_document`. It also takes SGLang's own documents, and a bare list of rows."""
     if isinstance(document, list):
         document = {"logical_count": document}
     if not isinstance(document, dict) or "logical_count" not in document:
-        found = f"has the keys {list(document)!s:.100}" if isinstance(document, dict) else "is no object"
-        raise MoescopeError(f'a load file is {{"logical_count": [layers][experts]}}, but this one {found}')
+        raise MoescopeError('a load file is {"logical_count": [layers][experts]}, but this one has no such key')
     values = _array(document["logical_count"], "logical_count")
     if (extra := document.get("moescope")) is None:
-        return of_counts(values, given or Hints("unknown"))
+        return of_counts(values, hints or Hints("unknown"))
     if not isinstance(extra, dict) or not isinstance(extra.get("sums"), dict):
         raise MoescopeError('its "moescope" key is damaged; remove it to read the counts alone')
     check_version(extra.get("version"), VERSION)

@@ -12,13 +12,19 @@ import numpy as np
 import yaml
 
 from moescope.errors import MoescopeError, within
-from moescope.formats.recording import MAX_TEXT_BYTES, blaming, read_text, writing
+from moescope.formats.arrays import Stored
+from moescope.formats.bounded_json import read_json
+from moescope.formats.recording import MAX_TEXT_BYTES, SMALL_BYTES, blaming, check_text_size, writing
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
 from moescope_rebalance.placement.topology import MAX_SLOTS
 
 _SGLANG, _TRTLLM = "physical_to_logical_map", "initial_global_assignments"
+_AXES = (("slots", MAX_SLOTS), ("layers", MAX_LAYERS))
+_YAML_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+_MAX_YAML_EVENTS = (MAX_LAYERS + 1) * MAX_SLOTS  # This is the largest plan, with room for its keys and settings.
+_MAX_YAML_DEPTH = 16  # A plan needs 3, and libyaml's loader overflows the stack on very deep nesting.
 
 
 @dataclass(frozen=True)
@@ -56,11 +62,13 @@ def read_plan(path: Path) -> Layout:
         try:
             if zipfile.is_zipfile(path):
                 return _read_vllm(path)
-            text = read_text(path)
-            document = json.loads(text) if text.lstrip().startswith("{") else yaml.safe_load(text)
+            check_text_size(path)
+            with path.open(encoding="utf-8-sig") as file:
+                is_json = file.read(SMALL_BYTES).lstrip().startswith("{")
+            document = read_json(path, {_SGLANG: _AXES}) if is_json else _read_yaml(path)
         except (MoescopeError, UnicodeDecodeError):
             raise
-        except (KeyError, TypeError, ValueError, RecursionError, MemoryError, yaml.YAMLError) as error:
+        except (KeyError, TypeError, ValueError, yaml.YAMLError) as error:
             raise MoescopeError(f"not a readable plan ({' '.join(str(error).split()):.100})") from None
         if isinstance(document, dict) and isinstance(document.get(_SGLANG), list):
             return Layout.of(dict(enumerate(document[_SGLANG])))
@@ -69,11 +77,33 @@ def read_plan(path: Path) -> Layout:
         raise MoescopeError(f"not a plan: it has no {_SGLANG} (SGLang), phys2log (vLLM) or {_TRTLLM} (TensorRT-LLM)")
 
 
+def _read_yaml(path: Path) -> Any:
+    """Counts the entries of each list and mapping as they stream by, and builds the document only if all fit a plan."""
+    with path.open(encoding="utf-8-sig") as file:
+        values, rows = [0], [0]  # for each collection that is open, its entries and those that are collections
+        is_plan = False
+        for seen, event in enumerate(yaml.parse(file, _YAML_LOADER), 1):
+            within("values", seen, _MAX_YAML_EVENTS)
+            if isinstance(event, yaml.CollectionEndEvent):
+                del values[-1], rows[-1]
+            elif isinstance(event, yaml.CollectionStartEvent):
+                rows[-1] = within("layers", rows[-1] + 1, MAX_LAYERS)
+                within("levels of nesting", len(rows), _MAX_YAML_DEPTH)
+                values.append(0)
+                rows.append(0)
+            elif isinstance(event, yaml.NodeEvent):
+                values[-1] = within("slots", values[-1] + 1, MAX_SLOTS)
+                is_plan |= getattr(event, "value", None) in (_SGLANG, _TRTLLM)
+        file.seek(0)
+        return yaml.load(file, _YAML_LOADER) if is_plan else None
+
+
 def _read_vllm(path: Path) -> Layout:
-    with np.load(path) as arrays:
-        within("bytes of arrays", sum(member.file_size for member in arrays.zip.infolist()), MAX_TEXT_BYTES)
-        rows = dict(zip(arrays["layer_ids"].tolist(), arrays["phys2log"].tolist(), strict=True))
-        return Layout.of(rows, int(arrays["world_size"]))
+    table = Stored.at(path, "phys2log")
+    for size, (what, limit) in zip(reversed(table.shape), _AXES, strict=True):
+        within(what, size, limit)
+    layers, devices = (Stored.at(path, name).whole(SMALL_BYTES).tolist() for name in ("layer_ids", "world_size"))
+    return Layout.of(dict(zip(layers, table.whole(MAX_TEXT_BYTES).tolist(), strict=True)), int(devices))
 
 
 def write_plan(path: Path, engine: str, layout: Layout, experts: int, depth: int) -> None:

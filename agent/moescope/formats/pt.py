@@ -16,7 +16,7 @@ MAX_BYTES = 1 << 30
 _MAX_PICKLE_BYTES = 16 << 20
 
 
-def read(path: Path, given: Hints) -> load.Load:
+def read(path: Path, hints: Hints) -> load.Load:
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
     if within("bytes of tensors", sum(member.file_size for member in members), MAX_BYTES) > path.stat().st_size:
@@ -39,4 +39,4 @@ def read(path: Path, given: Hints) -> load.Load:
     load.check_shape(tuple(counts.shape))
     # A tensor with strides of 0 claims any size with a few bytes.
     within("bytes of counts", counts.numel() * max(counts.element_size(), 4), MAX_BYTES)
-    return load.of_counts((counts.float() if counts.dtype == torch.bfloat16 else counts).detach().numpy(), given)
+    return load.of_counts((counts.float() if counts.dtype == torch.bfloat16 else counts).detach().numpy(), hints)

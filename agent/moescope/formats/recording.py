@@ -1,4 +1,4 @@
-"""What every format becomes, and the limits that all of them share."""
+"""What the readers and writers of all formats share: limits, and errors that name the file."""
 
 from __future__ import annotations
 
@@ -8,48 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 import msgspec
 
 from moescope.atomic import replacing
 from moescope.errors import MoescopeError, printable, within
 from moescope.routing.model import Model
-from moescope.routing.steps import Steps
-from moescope.routing.tally import Tally
 
 STEP_TOKENS = 512
 MAX_TOKENS = 100_000_000
 MAX_TEXT_BYTES = 64 << 20
-
-
-class Recording(Protocol):
-    """The routing that a file holds."""
-
-    @property
-    def model(self) -> Model: ...
-
-    @property
-    def tokens(self) -> int:
-        """Tokens through the busiest layer."""
-
-    @property
-    def depth(self) -> int:
-        """The model's layers, dense ones included, as far as the file shows them."""
-
-    @property
-    def stepwise(self) -> bool:
-        """Whether the file keeps tokens in order, as a trace does, and not only their sums."""
-
-    @property
-    def assumed(self) -> frozenset[str]:
-        """Which of the model's "experts" and "top_k" the file does not state, and were worked out from its numbers."""
-
-    def steps(self, step_tokens: int = STEP_TOKENS) -> Iterator[Steps]:
-        """Batches of step records, in order and of bounded size. Sums are one record with `passes` of 0."""
-
-    def tally(self) -> Tally:
-        """The sum of it all. A trace is cut into steps of STEP_TOKENS."""
+SMALL_BYTES = 1 << 20  # Anything up to this size is cheap to parse before it is checked.
 
 
 @dataclass(frozen=True)
@@ -62,7 +32,7 @@ class Hints:
 
 
 class _BlamedError(MoescopeError):
-    """Names its file already."""
+    """An error whose message already names its file, so an outer `blaming` leaves it alone."""
 
 
 @contextmanager
@@ -93,8 +63,12 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
         yield file
 
 
-def read_text(path: Path) -> str:
+def check_text_size(path: Path) -> None:
     within("bytes of text", max(path.stat().st_size, 1), MAX_TEXT_BYTES)
+
+
+def read_text(path: Path) -> str:
+    check_text_size(path)
     return path.read_text(encoding="utf-8-sig")
 
 

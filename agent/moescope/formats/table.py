@@ -1,62 +1,58 @@
-"""CSV, as people save it: a layer x expert matrix, or `layer,expert,count` rows."""
+"""CSV from pandas, NumPy, R or a spreadsheet: a layer x expert matrix, or a list of `layer,expert,count` rows."""
 
 from __future__ import annotations
 
 import csv
-import io
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from moescope.errors import MoescopeError, within
-from moescope.formats import load
-from moescope.formats.recording import Hints, read_text
+from moescope.formats.load import Load, of_counts
+from moescope.formats.recording import SMALL_BYTES, Hints, check_text_size
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
 
-Row = tuple[int, list[str]]  # line number, cells
+Row = tuple[int, list[str]]  # The line number and the cells.
 
-_HEAD_ROWS = 20  # titles and the header are among these
-_COLUMNS = {
-    "layer": re.compile(r"(moe)?layers?(id|idx|index|no|num|number)?"),
-    "expert": re.compile(r"(logical)?experts?(id|idx|index|no|num|number)?"),
-    "count": re.compile(r"(logical|num|n)?(counts?|routes|tokens?|load|hits|value)(count)?"),
-}
+_HEAD_ROWS = 20  # Titles and the header must be among this many first rows.
+_MAX_CELLS = 2 * MAX_EXPERTS  # A row may hold labels, totals and empty cells beside its counts.
+_HEADING = re.compile(
+    r"(?:(?P<layer>(moe)?layers?)|(?P<expert>(logical)?experts?))(?:id|idx|index|no|num|number)?"
+    r"|(?P<count>(logical|num|n)?(counts?|routes|tokens?|load|hits|value)(count)?)"
+)
 _NUMBER = re.compile(r"[-+]?([.,]?\d[\d.,'\s]*(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _NUMBERED = re.compile(r"[^\d#(\-\N{MINUS SIGN}][^\d]*(\d{1,9})\D*")  # L7, expert_7, model.layers.7.mlp
-_COMMENT = re.compile(r"```|#(?!N/A|[A-Z/0]+[!?]|#+$)")  # but not a spreadsheet's error, such as #REF!
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,.'\s])\d{3})(?:\1\d{3})*")
+_COMMENT = re.compile(r"```|#(?!N/A|[A-Z/0]+[!?]|#+$)")  # A spreadsheet's error, such as #REF!, is no comment.
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{3})*")
 
 
-def read(path: Path, given: Hints) -> load.Load:
-    rows = _rows(read_text(path))
-    head = list(islice(rows, _HEAD_ROWS))
-    for at, (_, cells) in enumerate(head):
-        if columns := _named_columns(cells):
-            return _listed(chain(head[at + 1 :], rows), columns, len(cells), given)
-    start = next((at for at, (_, cells) in enumerate(head) if _holds_numbers(cells)), None)
-    if start is None:
-        raise MoescopeError("no counts found; give a layer x expert matrix, or rows under `layer,expert,count`")
-    header = None
-    if _counts_up(head[start][1]):
-        header, start = head[start], start + 1
-    elif start and _heads(head[start - 1][1], head[start][1]):
-        header = head[start - 1]
-    if header is None and _looks_listed(head[start:]):
-        return _listed(chain(head[start:], rows), [0, 1, 2], 3, given)
-    return _matrix(header, [*head[start:], *islice(rows, MAX_LAYERS)], given)
+def read(path: Path, hints: Hints) -> Load:
+    check_text_size(path)
+    with path.open(encoding="utf-8-sig") as file:
+        rows = _rows(file)
+        head = list(islice(rows, _HEAD_ROWS))
+        for at, (_, cells) in enumerate(head):
+            if columns := _list_columns(cells):
+                return _read_list(chain(head[at + 1 :], rows), columns, len(cells), hints)
+        header, body = _split_header(head)
+        if header is None and _is_bare_list([cells for _, cells in body]):
+            return _read_list(chain(body, rows), [0, 1, 2], 3, hints)
+        return _read_matrix(header, body, rows, hints)
 
 
-def _rows(text: str) -> Iterator[Row]:
-    """The rows that hold anything, without comments or the empty columns around a sheet's table."""
-    sample = [line for line in text[: 1 << 20].splitlines() if line.strip() and line[0] != "#"][:_HEAD_ROWS]
+def _rows(file: IO[str]) -> Iterator[Row]:
+    """The rows that hold anything, without comments or the empty columns to the left of a sheet's table."""
+    sample = [line for line in file.read(SMALL_BYTES).splitlines() if line.strip() and line[0] != "#"][:_HEAD_ROWS]
     # A comma may be a decimal mark or part of a title, so any other separator that most lines have comes first.
     delimiter = next((mark for mark in "\t;|, " if sum(mark in line for line in sample) * 2 > len(sample)), ",")
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    file.seek(0)
+    reader = csv.reader(_lines(file), delimiter=delimiter, skipinitialspace=True)
     try:
-        filled = ((reader.line_num, cells) for cells in map(_trimmed, reader) if cells and not _is_comment(cells))
+        filled = ((reader.line_num, cells) for cells in map(_content, reader) if cells)
         head = list(islice(filled, _HEAD_ROWS))
         margin = min((next(at for at, cell in enumerate(cells) if cell) for _, cells in head), default=0)
         for line, cells in chain(head, filled):
@@ -65,132 +61,133 @@ def _rows(text: str) -> Iterator[Row]:
         raise MoescopeError(f"line {reader.line_num}: not CSV ({error})") from None
 
 
-def _is_comment(cells: list[str]) -> bool:
-    """`numpy.savetxt` writes its header as a comment, which is kept."""
-    return bool(_COMMENT.match(cells[0])) and not any(_names("layer", cell) for cell in cells)
+def _lines(file: IO[str]) -> Iterator[str]:
+    while line := file.readline(SMALL_BYTES + 1):
+        if len(line) > SMALL_BYTES:
+            raise MoescopeError(f"a line is beyond the limit of {SMALL_BYTES:,} characters")
+        yield line
 
 
-def _trimmed(cells: list[str]) -> list[str]:
-    within("cells in a row", max(len(cells), 1), 2 * MAX_EXPERTS)
-    cells = [cell.strip() for cell in cells]
+def _content(cells: list[str]) -> list[str]:
+    """The cells up to the last that is filled. A comment has none, unless it is a header from `numpy.savetxt`."""
+    within("cells in a row", len(cells) or 1, _MAX_CELLS)
+    cells = list(map(str.strip, cells))
     while cells and not cells[-1]:
         cells.pop()
-    return cells
+    return [] if cells and _COMMENT.match(cells[0]) and "layer" not in map(_heading, cells) else cells
 
 
-def _names(what: str, cell: str) -> bool:
-    return bool(_COLUMNS[what].fullmatch(re.sub(r"[\W_]", "", cell).lower()))
+def _heading(cell: str) -> str | None:
+    """Which of "layer", "expert" and "count" a column with this heading holds."""
+    found = _HEADING.fullmatch(re.sub(r"[\W_]", "", cell).lower())
+    return found.lastgroup if found else None
 
 
-def _named_columns(cells: list[str]) -> list[int] | None:
-    """Where the layer, the expert and the count are, if this is the header of a list."""
-    if cells[-1].isdigit():
+def _list_columns(cells: list[str]) -> list[int] | None:
+    """Where the layer, the expert and the count are, if this row is the header of a list."""
+    if cells[-1].isdigit() or not {"layer", "expert"} <= set(headings := list(map(_heading, cells))):
         return None
-    found = [[at for at, cell in enumerate(cells) if _names(what, cell)] for what in _COLUMNS]
-    if not (found[0] and found[1]):
-        return None
-    if any(len(places) != 1 for places in found):
+    if any(headings.count(name) != 1 for name in _HEADING.groupindex):
         raise MoescopeError(f"the header must name one column each of layer, expert and count, not {cells!s:.100}")
-    return [places[0] for places in found]
+    return [headings.index(name) for name in _HEADING.groupindex]
 
 
-def _holds_numbers(cells: list[str]) -> bool:
-    """Whether this is a row of counts, perhaps after a layer's name and perhaps with a mistake in it."""
-    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
-    return numbers >= 2 or (numbers == 1 and len(cells) > 1 and bool(_NUMBER.fullmatch(cells[0])))
+def _split_header(head: list[Row]) -> tuple[Row | None, list[Row]]:
+    """A matrix's header, if it has one, and the rows of counts. Title rows are left out."""
+    for at, (_, cells) in enumerate(head):
+        numeric = [bool(_NUMBER.fullmatch(cell)) for cell in cells]
+        if sum(numeric) < 2 and not (numeric[0] and len(cells) > 1):
+            continue
+        if _numbers_the_experts(cells):
+            return head[at], head[at + 1 :]
+        # A title may have a comma or two, but is much shorter than a header.
+        above = head[at - 1][1] if at else []
+        is_header = len(above) >= max(len(cells) - 1, 2) or sum(_number(cell) is not None for cell in above) > 2
+        return head[at - 1] if is_header else None, head[at:]
+    raise MoescopeError("no counts found; give a layer x expert matrix, or rows under `layer,expert,count`")
 
 
-def _counts_up(cells: list[str]) -> bool:
-    """Whether this is a header of bare expert numbers, as pandas writes."""
-    if any(_names(what, cell) for cell in cells for what in ("layer", "expert")):
+def _numbers_the_experts(cells: list[str]) -> bool:
+    """Whether a row of numbers is a header, such as `layer,0,1`, or pandas' `,0,1` and `0,1,2,3`."""
+    if {"layer", "expert"} & set(map(_heading, cells)):
         return True
-    numbers = [_number(cell) for cell in cells]
+    numbers = list(map(_number, cells))
     if numbers[0] is None:
-        return any(set(numbers[1:]) == set(range(first, first + len(cells) - 1)) for first in (0, 1))
+        return set(numbers[1:]) in (set(range(len(cells) - 1)), set(range(1, len(cells))))
     return len(cells) > 3 and numbers == list(range(len(cells)))
 
 
-def _heads(above: list[str], cells: list[str]) -> bool:
-    """Whether the row above the counts is their header. A title may have a comma or two, but is much shorter."""
-    return len(above) >= max(len(cells) - 1, 2) or sum(_number(cell) is not None for cell in above) > 2
+def _is_bare_list(rows: list[list[str]]) -> bool:
+    """Whether rows with no header are `layer,expert,count`: they start with experts 0 and 1 of one layer."""
+    three_columns = all(len(cells) == 3 for cells in rows)
+    return three_columns and [_number(cells[1]) for cells in rows[:2]] == [0, 1] and rows[0][0] == rows[1][0]
 
 
-def _looks_listed(rows: list[Row]) -> bool:
-    """Whether rows with no header are `layer,expert,count`: they start at expert 0 and 1 of one layer."""
-    if len(rows) < 2 or any(len(cells) != 3 for _, cells in rows):
-        return False
-    (_, first), (_, second) = rows[:2]
-    return first[0] == second[0] and (_number(first[1]), _number(second[1])) == (0, 1)
-
-
-def _listed(rows: Iterable[Row], columns: list[int], width: int, given: Hints) -> load.Load:
-    counts = np.zeros((MAX_LAYERS, MAX_EXPERTS))
-    layers: set[int] = set()
+def _read_list(rows: Iterable[Row], columns: list[int], width: int, hints: Hints) -> Load:
+    counts, parser, layers = np.zeros((MAX_LAYERS, MAX_EXPERTS)), _CountParser(), set()
     entries = experts = 0
-    numbers = _Counts()
     for line, cells in rows:
         if not max(columns) < len(cells) <= width:
             raise MoescopeError(f"line {line} has {len(cells)} cells, but the header has {width}")
-        if not cells[columns[0]].isdigit() and _named_columns(cells) == columns:
-            continue  # The header again, where files were joined.
+        if not cells[columns[0]].isdigit() and _list_columns(cells) == columns:
+            continue  # The header repeats where files were joined.
         layer = _index(cells[columns[0]], "layer", MAX_LAYERS, line)
-        expert = _index(cells[columns[1]], "expert", given.experts or MAX_EXPERTS, line)
-        counts[layer, expert] += numbers.read(cells[columns[2]], line)
+        expert = _index(cells[columns[1]], "expert", hints.experts or MAX_EXPERTS, line)
+        counts[layer, expert] += parser.parse(cells[columns[2]], line)
         layers.add(layer)
         entries, experts = entries + 1, max(experts, expert + 1)
-    within("rows of counts", entries, MAX_LAYERS * MAX_EXPERTS * 4)
-    numbers.check()
+    if not entries:
+        raise MoescopeError("it has no rows of counts")
+    parser.refuse_ambiguity()
     # A list that leaves out zeros may have left out the last experts.
-    stated = given.experts or entries % (len(layers) * experts) == 0
-    assumed = frozenset(() if stated else ("experts",))
-    return load.of_counts(counts[: max(layers) + 1, : given.experts or experts], given, assumed)
+    complete = hints.experts or entries % (len(layers) * experts) == 0
+    assumed = frozenset(() if complete else ("experts",))
+    return of_counts(counts[: max(layers) + 1, : hints.experts or experts], hints, assumed)
 
 
-def _matrix(header: Row | None, rows: list[Row], given: Hints) -> load.Load:
-    within("rows of counts", len(rows), MAX_LAYERS)
-    first_line, first = rows[0]
+def _read_matrix(header: Row | None, first: list[Row], rest: Iterable[Row], hints: Hints) -> Load:
+    if not first:
+        raise MoescopeError("it has no rows of counts")
+    width = len(first[0][1])
     if header:
-        label, columns = _layout(*header, len(first))
-        needed, width = max(label or 0, *columns) + 1, max(len(header[1]), max(columns) + 1)
+        label, columns = _matrix_columns(*header, width)
+        width = max(len(header[1]), max(columns) + 1)
+    elif all(_NUMBERED.fullmatch(cells[0]) and not _NUMBER.fullmatch(cells[0]) for _, cells in first):
+        label, columns = 0, list(range(1, width))
     else:
-        label = (
-            0 if all(_NUMBERED.fullmatch(cells[0]) and not _NUMBER.fullmatch(cells[0]) for _, cells in rows) else None
-        )
-        needed = width = len(first)
-        columns = list(range(label is not None, width))
-    for line, cells in rows:
-        if not needed <= len(cells) <= width:
-            model = "the header" if header else f"line {first_line}"
-            raise MoescopeError(f"ragged rows: line {line} has {len(cells)} cells, but {model} has {width}")
-    numbers = _Counts()
-    values = np.array([[numbers.read(cells[column], line) for column in columns] for line, cells in rows])
-    numbers.check()
-    if label is not None:
-        layers = [_index(cells[label], "layer", MAX_LAYERS, line) for line, cells in rows]
-    elif not header and len(rows) > 2 and (np.diff(values[:, 0]) == 1).all() and np.ptp(values.sum(axis=1)):
+        label, columns = None, list(range(width))
+    within("experts", len(columns), MAX_EXPERTS)
+    counts, parser, layers = np.zeros((MAX_LAYERS, len(columns))), _CountParser(), list[int]()
+    for row, (line, cells) in enumerate(chain(first, rest)):
+        if not max(label or 0, *columns) < len(cells) <= width:
+            raise MoescopeError(f"ragged rows: line {line} has {len(cells)} cells, but the table has {width} columns")
+        layer = _index(str(row) if label is None else cells[label], "layer", MAX_LAYERS, line)
+        if layer in layers:
+            raise MoescopeError("a layer has more than one row; to add rows up, write them as `layer,expert,count`")
+        layers.append(layer)
+        counts[layer] = [parser.parse(cells[column], line) for column in columns]
+    parser.refuse_ambiguity()
+    counts = counts[: max(layers) + 1]
+    # Every layer routes the same tokens, so equal sums show that a first column that counts up does hold counts.
+    counts_up = not header and label is None and len(layers) > 2 and (np.diff(counts[:, 0]) == 1).all()
+    if counts_up and np.ptp(counts.sum(axis=1)):
         raise MoescopeError("the first column may be layer numbers or counts; add a header such as `layer,0,1,...`")
-    else:
-        layers = list(range(len(rows)))
-    if len(set(layers)) < len(rows):
-        raise MoescopeError("a layer has more than one row; to add rows up, write them as `layer,expert,count`")
-    counts = np.zeros((max(layers) + 1, len(columns)))
-    counts[layers] = values
-    return load.of_counts(counts, given)
+    return of_counts(counts, hints)
 
 
-def _layout(line: int, names: list[str], width: int) -> tuple[int | None, list[int]]:
+def _matrix_columns(line: int, names: list[str], width: int) -> tuple[int | None, list[int]]:
     """The column of layer numbers, if any, and the experts' columns in order. Others, such as totals, are left out."""
-    if _names("expert", names[0]) or all(re.match(r"l(ayer)?[\W_]*\d", name.lower()) for name in names[1:]):
+    if _heading(names[0]) == "expert" or all(re.match(r"l(ayer)?[\W_]*\d", name.lower()) for name in names[1:]):
         raise MoescopeError(f"line {line}: the columns are layers; transpose the table, so that each row is a layer")
     if len(names) == width - 1 and _number(names[0]) is not None:  # R writes no heading over the rows' names.
         names = ["", *names]
-    numbers = {column: number for column, name in enumerate(names) if (number := _number(name)) is not None}
-    label = next((column for column, name in enumerate(names) if _names("layer", name)), None if 0 in numbers else 0)
+    experts = {column: number for column, name in enumerate(names) if (number := _number(name)) is not None}
+    label = next((at for at, name in enumerate(names) if _heading(name) == "layer"), None if 0 in experts else 0)
     # Experts may count from 1, unless another column could be expert 0's under a damaged heading.
-    first = int(0 not in numbers.values() and len(numbers) + (label is not None) == len(names))
-    if not numbers or sorted(numbers.values()) != list(range(first, first + len(numbers))):
+    first = int(0 not in experts.values() and len(experts) + (label is not None) == len(names))
+    if not experts or sorted(experts.values()) != list(range(first, first + len(experts))):
         raise MoescopeError(f"line {line}: a header must number every expert once, as in `layer,0,1,...`")
-    return label, sorted(numbers, key=numbers.__getitem__)
+    return label, sorted(experts, key=experts.__getitem__)
 
 
 def _number(cell: str) -> int | None:
@@ -211,28 +208,28 @@ def _index(cell: str, what: str, limit: int, line: int) -> int:
     return number
 
 
-class _Counts:
-    """Reads counts in the ways that spreadsheets write them.
+class _CountParser:
+    """Reads counts with decimals or with thousands marks, and remembers those that could be read either way.
 
     `12.000` is 12 only if every count has decimals, and `12,000` is twelve thousand only if some count has none.
     """
 
     def __init__(self) -> None:
-        self._plain = False
-        self._doubtful: dict[str, tuple[int, str]] = {}  # by the mark before three digits
+        self._saw_integer = False
+        self._ambiguous: dict[str, str] = {}  # The first such line and cell, for each mark.
 
-    def read(self, cell: str, line: int) -> float:
+    def parse(self, cell: str, line: int) -> float:
         if cell.isascii() and cell.isdigit():
-            self._plain = True
+            self._saw_integer = True
             return float(cell)
         text = cell
-        if grouped := _GROUPED.fullmatch(cell):
+        if grouped := _THOUSANDS.fullmatch(cell):
             mark = grouped[1]
-            doubtful = cell.count(mark) == 1 and (mark == "." or cell.endswith(",000"))
-            if doubtful:
-                self._doubtful.setdefault(mark, (line, cell))
-            self._plain |= not doubtful
-            text = cell if doubtful and mark == "." else cell.replace(mark, "")
+            ambiguous = cell.count(mark) == 1 and (mark == "." or cell.endswith(",000"))
+            if ambiguous:
+                self._ambiguous.setdefault(mark, f"line {line}: {cell!r}")
+            self._saw_integer |= not ambiguous
+            text = cell if ambiguous and mark == "." else cell.replace(mark, "")
         try:
             value = float(text.replace(",", "."))
         except ValueError:
@@ -241,6 +238,6 @@ class _Counts:
             raise MoescopeError(f"line {line}: the count {cell!r:.40} is not a whole number from 0 up, such as 1234")
         return value
 
-    def check(self) -> None:
-        if doubt := self._doubtful.get("." if self._plain else ","):
-            raise MoescopeError("line {}: {!r} may be thousands or a decimal; save plain counts".format(*doubt))
+    def refuse_ambiguity(self) -> None:
+        if place := self._ambiguous.get("." if self._saw_integer else ","):
+            raise MoescopeError(f"{place} may be thousands or a decimal; save plain counts")

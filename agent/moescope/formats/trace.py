@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 
 from moescope.errors import MoescopeError, within
 from moescope.formats.arrays import Stored
-from moescope.formats.recording import MAX_TOKENS, STEP_TOKENS, blaming, check_version, model_from, writing
+from moescope.formats.recording import MAX_TOKENS, SMALL_BYTES, STEP_TOKENS, blaming, check_version, model_from, writing
 from moescope.routing.model import MAX_LAYERS, MAX_TOP_K, Model
 from moescope.routing.steps import MIXED, Array, Steps
 from moescope.routing.tally import Tally
@@ -25,7 +25,6 @@ from moescope.routing.tally import Tally
 VERSION = 1
 CHUNK_IDS = 1 << 18  # counted at once: few enough to stay in the CPU's cache
 _BATCH_CELLS = 1 << 20  # counts in a batch of steps
-_SMALL_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,8 @@ class Routes:
 
 @dataclass(frozen=True)
 class Trace:
+    """Routing token by token, read from its file when it is used. The fields that `Load` has mean the same here."""
+
     model: Model
     ids: Stored
     depth: int
@@ -56,6 +57,7 @@ class Trace:
         return sum(map(Tally.of, self.steps()), Tally.zeros(len(self.model.layers), self.model.experts))
 
     def steps(self, step_tokens: int = STEP_TOKENS) -> Iterator[Steps]:
+        """Batches of step records, in order and of bounded size."""
         if step_tokens < 1:
             raise MoescopeError("a step needs at least one token")
         step, layers = min(step_tokens, self.tokens), len(self.model.layers)
@@ -68,7 +70,7 @@ class Trace:
 
     @contextmanager
     def routes(self) -> Iterator[Callable[[int], Routes]]:
-        """A function that gives the next so many tokens."""
+        """Opens the file, and yields a function that reads the next `count` tokens."""
 
         def following(count: int) -> Routes:
             ids, entropy, first = (read(count) if read else None for read in readers)
@@ -147,10 +149,9 @@ def _per_step(routes: Routes, routed: Array | None, starts: Array) -> dict[str, 
 def check_ids(ids: Stored) -> None:
     if len(ids.shape) != 3 or ids.dtype.kind not in "iu":
         raise MoescopeError(f"ids must be integers of shape [tokens, layers, k], not {ids.dtype} of shape {ids.shape}")
-    for what, size, limit in zip(
-        ("tokens", "layers", "experts a token"), ids.shape, (MAX_TOKENS, MAX_LAYERS, MAX_TOP_K), strict=True
-    ):
-        within(what, size, limit)
+    within("tokens", ids.shape[0], MAX_TOKENS)
+    within("layers", ids.shape[1], MAX_LAYERS)
+    within("experts a token", ids.shape[2], MAX_TOP_K)
     ids.check_whole()
 
 
@@ -182,24 +183,19 @@ def read(path: Path) -> Trace:
 
 
 def _integers(path: Path, member: str, count: int) -> list[int]:
-    values = Stored.at(path, member).whole(_SMALL_BYTES)
-    if (
-        values.size != count
-        or values.dtype.kind not in "iuf"
-        or not (np.isfinite(values) & (values == values.round())).all()
-    ):
+    values = Stored.at(path, member).whole(SMALL_BYTES)
+    whole = values.dtype.kind in "iuf" and (np.isfinite(values) & (values == values.round())).all()
+    if values.size != count or not whole:
         raise MoescopeError(f"{member} must be {count} whole number{'s, one for each layer' * (count > 1)}")
     return [int(value) for value in values.ravel()]
 
 
 def _model(path: Path) -> Model:
-    text = Stored.at(path, "model").whole(_SMALL_BYTES).tobytes()
+    text = Stored.at(path, "model").whole(SMALL_BYTES).tobytes()
     try:
         facts = json.loads(text)
     except (ValueError, RecursionError):
-        raise MoescopeError(
-            "the array 'model' must be the JSON that `moescope record` writes, or be left out"
-        ) from None
+        raise MoescopeError("the array 'model' must be the JSON of `moescope record`, or be left out") from None
     return model_from(facts)
 
 
