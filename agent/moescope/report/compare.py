@@ -23,10 +23,8 @@ def comparison(run: Recording, now: Tally, baseline: Recording, before: Tally) -
     """The layers by their drift and the experts by their change of share, the largest first."""
     layers = run.model.layers
     drift = measures.drift(now.counts, before.counts)
-    elbi, entropy = (
-        measures.elbi(now.counts) - measures.elbi(before.counts),
-        mean_entropy(now) - mean_entropy(before),
-    )
+    elbi = measures.elbi(now.counts) - measures.elbi(before.counts)
+    entropy = mean_entropy(now) - mean_entropy(before)
     rerouted, paired = _rerouted(run, baseline)
     share, usual = measures.shares(now.counts), measures.shares(before.counts)
     change = np.nan_to_num(share - usual)

@@ -105,13 +105,13 @@ def report(
 
 
 def _completed(path: Path, recording: Recording, other: Recording) -> Recording:
-    """The file again, with what it does not say taken from the other."""
-    given = {}
+    """Opens the file again if the other states a number of experts, or of experts a token, that it had to assume."""
+    hints = {}
     if "top_k" in recording.assumed and "top_k" not in other.assumed:
-        given["top_k"] = other.model.top_k
+        hints["top_k"] = other.model.top_k
     if "experts" in recording.assumed and other.model.experts > recording.model.experts:
-        given["experts"] = other.model.experts
-    return open_routing(path, **given) if given else recording
+        hints["experts"] = other.model.experts
+    return open_routing(path, **hints) if hints else recording
 
 
 def _placements(counts: Array, devices: int | None) -> Iterator[dict[str, Any]]:

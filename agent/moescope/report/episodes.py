@@ -16,7 +16,7 @@ from moescope.routing.tally import Tally
 
 FINE_WINDOWS = 64  # a trace up to this long is judged as often as the agent would judge it
 JOINED_WINDOWS = 8  # in a longer one, up to so many consecutive windows that route alike are judged as one
-_ALIKE_NATS = 0.05
+_ALIKE_NATS = 0.05  # windows whose mean router entropy differs by more than this are not joined
 _TELLING_ROUTES = 10  # an expert that should get this many and gets none has changed
 
 
@@ -47,12 +47,13 @@ class EpisodeLog:
     def finish(self) -> None:
         self._close_block()
         self._feed()
-        # As a window fills with a collapse, it passes through lesser conditions that are no news beside it.
+        # As a window fills with a collapse, lesser conditions hold for a while. Only the collapse is reported.
         for name in DEPARTURES.keys() & self.episodes.keys():
             if any(self._explains(held, self.episodes[name]) for held in self.episodes.values()):
                 del self.episodes[name]
 
     def _explains(self, cause: Episode, effect: Episode) -> bool:
+        """Whether `effect` held only in the layers of a critical `cause`, and within two windows of it."""
         if cause.verdict.severity != "critical" or not (cause.tokens and effect.tokens):
             return False
         margin = 2 * self._judge.settings.window_tokens
@@ -68,7 +69,7 @@ class EpisodeLog:
             self._block, self._joined = None, block
 
     def _continues(self, before: Tally, block: Tally) -> bool:
-        """Whether nothing has changed by even half as much as a condition needs."""
+        """Whether `block` routes so much like `before` that judging them as one cannot hide a condition."""
         if before.tokens.max() >= JOINED_WINDOWS * self.block_tokens or before.nonfinite.any() or block.nonfinite.any():
             return False
         tokens = np.maximum(block.tokens, 1)[:, None]

@@ -19,7 +19,7 @@ def members(homes: Array, experts: int) -> Array:
 
 
 def node_loads(loads: Array, homes: Array) -> Array:
-    """The load of those experts. [L, E] -> [L x nodes, E / nodes]"""
+    """The load of each expert, arranged by the node that holds it. [L, E] -> [L x nodes, E / nodes]"""
     held = members(homes, loads.shape[1])
     return lookup(loads, held.reshape(len(loads), -1)).reshape(held.shape)
 
@@ -68,7 +68,7 @@ def revised_homes(loads: Array, topology: Topology, old: Array) -> tuple[Array, 
 
 
 def _reachable_peak(loads: Array, homes: Array, topology: Topology) -> Array:
-    """Halfway from the greedy peak to the best: a few swaps within nodes get there, and spare moving groups."""
+    """The peak [L] that a few swaps within nodes can reach, taken as halfway from the greedy peak to the best."""
     best = bin_loads(*pack(node_loads(loads, homes), *topology.node_shape)).reshape(len(loads), -1).max(axis=1)
     return np.asarray((best + expected_peak(loads, homes, topology)) / 2)
 
@@ -86,7 +86,7 @@ def _packed(loads: Array, topology: Topology) -> Array:
 
 
 def _nearest(held: Array) -> Array:
-    """Gives each node an equal number of things, those that it holds the most of first. [L, nodes, N] -> homes"""
+    """Shares N groups, or sets of groups, equally among the nodes, largest `held` [L, nodes, N] first. -> homes"""
     layers, nodes, things = held.shape
     every, held = np.arange(layers), held.copy()
     homes = np.full((layers, nodes, things // nodes), -1)

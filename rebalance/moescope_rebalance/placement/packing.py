@@ -24,7 +24,7 @@ def lookup(values: Array, bins: Array, empty: int = 0) -> Array:
 
 
 def bin_loads(weight: Array, bins: Array) -> Array:
-    """-> [R, B]"""
+    """The summed weight of the items in each bin. -> [R, B]"""
     return np.asarray(np.einsum("rbs->rb", lookup(weight, bins)))
 
 
@@ -35,7 +35,7 @@ def replicate(load: Array, places: int, most: int, have: Array | None = None, li
     """
     rows = np.arange(len(load))
     copies = np.ones(load.shape, np.int64)
-    tier = load.max() + 1
+    tier = load.max() + 1  # This exceeds every load, so a claim with more tiers always wins.
 
     def claim(at: tuple[Array, Array]) -> Array:
         each = load[at] / copies[at]
