@@ -28,14 +28,14 @@ def play(name: str, folder: Folder, fault: Fault, stop: threading.Event) -> None
 
     from moescope.hook.engines.transformers.layers import find_layers
 
-    found = find_layers(model)
+    stack = find_layers(model)
     prompts = read_prompts(Path(__file__).with_name("prompts.jsonl"))
     with moescope.attach(model, folder.root) as handle, torch.no_grad():
         for prompt in itertools.takewhile(lambda _: not stop.is_set(), itertools.cycle(prompts)):
             ids = torch.tensor([encode(tokenizer, prompt, _PROMPT_TOKENS)], device=model.device)
             injected = fault.injected
-            handle.hook.recorder.reports.note = fault.note(found.model) if injected else None
-            with _collapsed(found.layers[faulty_rows(len(found.layers))]) if injected else nullcontext():
+            handle.hook.recorder.reports.note = fault.note(stack.model) if injected else None
+            with _collapsed(stack.layers[faulty_rows(len(stack.layers))]) if injected else nullcontext():
                 model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=_NEW_TOKENS, do_sample=False)
 
 

@@ -20,7 +20,7 @@ _SCALARS = (
 _SAMPLES = slice(1, 3)
 
 
-class _Ring:
+class _Buckets:
     """Each layer's latest buckets."""
 
     def __init__(self, slots: int, layers: int, width: int) -> None:
@@ -47,8 +47,8 @@ class Evidence:
         self._span = window_tokens
         self._width = len(_SCALARS) + experts
         self._open = np.zeros((layers, self._width), np.float32)
-        self._window = _Ring(BUCKETS, layers, self._width)
-        self._recent = _Ring(RECENT_BUCKETS, layers, self._width)
+        self._window = _Buckets(BUCKETS, layers, self._width)
+        self._recent = _Buckets(RECENT_BUCKETS, layers, self._width)
         self._clean = np.zeros((BUCKETS, layers), bool)
         self._open_clean = np.ones(layers, bool)
 

@@ -63,14 +63,14 @@ class Judge:
     def verdicts(self) -> list[Verdict]:
         """The conditions that hold, worst first. A fault's symptoms in its own layers are not listed again."""
         critical = self._critical()
-        found = []
+        verdicts = []
         for name, latch in self._latches.items():
             layers = latch.held & ~critical if name in DEPARTURES or name == "drift" else latch.held
             if name == "expert_imbalance" and name not in self._rules:
                 layers = layers & ~self._latches["hot_expert"].held
             if layers.any():
-                found.append(latch.verdict(layers))
-        return found
+                verdicts.append(latch.verdict(layers))
+        return verdicts
 
     @property
     def dead(self) -> int:

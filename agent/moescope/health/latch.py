@@ -30,17 +30,17 @@ class Latch:
     def see(self, *findings: Finding | None) -> None:
         """Takes the findings of a new window. A later one overrides an earlier one in the layers that both name."""
         self.seen = np.zeros_like(self.seen)
-        for found in findings:
-            if found is None or not found.layers.any():
+        for finding in findings:
+            if finding is None or not finding.layers.any():
                 continue
-            self.seen |= found.layers
-            self._text = found.text
-            strength = found.value if found.strength is None else found.strength
-            facts = (found.value, found.threshold, found.usual, strength, found.actionable)
+            self.seen |= finding.layers
+            self._text = finding.text
+            strength = finding.value if finding.strength is None else finding.strength
+            facts = (finding.value, finding.threshold, finding.usual, strength, finding.actionable)
             for kept, fact in zip(self._facts, facts, strict=True):
-                np.copyto(kept, fact, where=found.layers)
-            if found.experts is not None:
-                np.copyto(self.experts, found.experts, where=found.layers[:, None])
+                np.copyto(kept, fact, where=finding.layers)
+            if finding.experts is not None:
+                np.copyto(self.experts, finding.experts, where=finding.layers[:, None])
 
     def sustain(self, departure: Departure, now: View) -> None:
         """Also sees the departure wherever it held and has not receded."""

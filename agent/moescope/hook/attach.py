@@ -28,14 +28,14 @@ class Handle:
     """The hook on one model."""
 
     def __init__(
-        self, watch: TransformersHook | DeepSpeedHook, remove: Callable[[], None], cache: ExpertCache | None = None
+        self, hook: TransformersHook | DeepSpeedHook, remove: Callable[[], None], cache: ExpertCache | None = None
     ) -> None:
-        self.hook = watch
+        self.hook = hook
         self.cache = cache
-        self.asked_for = True
+        self.explicit = True
         self._remove = remove
-        vars(watch)["handle"] = self
-        weakref.finalize(watch, watch.recorder.abandon).atexit = False
+        vars(hook)["handle"] = self
+        weakref.finalize(hook, hook.recorder.abandon).atexit = False
 
     def flush(self) -> None:
         """Publishes every step so far, now."""
@@ -43,8 +43,8 @@ class Handle:
 
     def detach(self) -> None:
         """Publishes what is left and restores the model."""
-        if _HANDLES.get(id(self.hook.found.stack)) is self:
-            del _HANDLES[id(self.hook.found.stack)]
+        if _HANDLES.get(id(self.hook.stack.module)) is self:
+            del _HANDLES[id(self.hook.stack.module)]
             self._remove()
 
     def __enter__(self) -> Self:
@@ -72,13 +72,13 @@ def attach(
         )
     model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
     folder = Folder.at(dir)
-    found = find_gates(model) or find_layers(model)
-    handle = _HANDLES.get(id(found.stack))
-    if handle and not handle.asked_for and (handle.hook.recorder.folder != folder or cache_size is not None):
+    stack = find_gates(model) or find_layers(model)
+    handle = _HANDLES.get(id(stack.module))
+    if handle and not handle.explicit and (handle.hook.recorder.folder != folder or cache_size is not None):
         handle.detach()  # The program's own wishes come before those of `moescope run`.
         handle = None
     if handle is None:
-        handle = _HANDLES[id(found.stack)] = _hook(model, found, folder, cache_size, cache_max)
+        handle = _HANDLES[id(stack.module)] = _install(model, stack, folder, cache_size, cache_max)
     elif handle.hook.recorder.folder != folder:
         raise MoescopeError(f"the model already publishes to {handle.hook.recorder.folder.root}; detach it first")
     elif cache_size is not None and cache_size != (handle.cache and handle.cache.initial):
@@ -86,10 +86,10 @@ def attach(
     return handle
 
 
-def attach_unasked(model: nn.Module) -> None:
+def attach_automatically(model: nn.Module) -> None:
     """For `moescope run`. A model that the program has attached itself stays as it is."""
     if not any(id(part) in _HANDLES for part in model.modules()):
-        attach(model).asked_for = False
+        attach(model).explicit = False
 
 
 def free_dropped_models() -> None:
@@ -98,24 +98,24 @@ def free_dropped_models() -> None:
         gc.collect()
 
 
-def _hook(
-    model: nn.Module, found: RoutedStack | GateStack, folder: Folder, cache_size: int | None, cache_max: int | None
+def _install(
+    model: nn.Module, stack: RoutedStack | GateStack, folder: Folder, cache_size: int | None, cache_max: int | None
 ) -> Handle:
-    if isinstance(found, GateStack):
+    if isinstance(stack, GateStack):
         if cache_size is not None:
             raise MoescopeError("the expert cache is for transformers models, not DeepSpeed's layers")
-        gates = DeepSpeedHook(found, folder)
+        gates = DeepSpeedHook(stack, folder)
         return Handle(gates, gates.remove)
     with ExitStack() as undo:  # A part that fails takes the earlier ones with it.
-        if cache := ExpertCache.asked(found, cache_size, cache_max):
+        if cache := ExpertCache.if_configured(stack, cache_size, cache_max):
             undo.callback(cache.remove)
-        steering = TransformersSteering(found)
+        steering = TransformersSteering(stack)
         undo.callback(steering.remove)
-        watch = TransformersHook(model, found, folder)
-        undo.callback(watch.remove)
+        hook = TransformersHook(model, stack, folder)
+        undo.callback(hook.remove)
         if cache:
-            cache.publish_through(watch)
+            cache.publish_through(hook)
         steering.follow_schedule(
-            watch, {"cache_size": lambda size: cache.resize(size or cache.initial)} if cache else {}
+            hook, {"cache_size": lambda size: cache.resize(size or cache.initial)} if cache else {}
         )
-        return Handle(watch, undo.pop_all().close, cache)
+        return Handle(hook, undo.pop_all().close, cache)

@@ -82,9 +82,9 @@ def _attach(model: Any) -> bool:
         for part in model.modules():
             if part is model or hasattr(part, "base_model_prefix"):
                 vars(part)[_TRIED] = id(part)
-        from moescope.hook.attach import attach_unasked
+        from moescope.hook.attach import attach_automatically
 
-        attach_unasked(model)
+        attach_automatically(model)
     except Exception as error:
         _log(str(error))
         return False

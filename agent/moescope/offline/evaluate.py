@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from moescope.errors import MoescopeError
 from moescope.hook.engines.transformers.layers import find_layers
-from moescope.hook.engines.transformers.steering import TransformersSteering, choice
+from moescope.hook.engines.transformers.steering import TransformersSteering, choice_positions
 from moescope.hook.recording.entropy import token_entropy
 from moescope.hook.steering.router import by_expert
 from moescope.hook.steering.shadow import ShadowRouter
@@ -42,11 +42,11 @@ class Evaluator:
 
     def __init__(self, model: nn.Module) -> None:
         self._runner: Any = model
-        self._found = find_layers(model)
-        self.model = self._found.model
-        if not all(layer.probe for layer in self._found.layers):
+        self._stack = find_layers(model)
+        self.model = self._stack.model
+        if not all(layer.probe for layer in self._stack.layers):
             raise MoescopeError(f"cannot evaluate {type(model).__name__}: its routers' logits are out of reach")
-        self._steering = TransformersSteering(self._found)
+        self._steering = TransformersSteering(self._stack)
 
     def close(self) -> None:
         self._steering.remove()
@@ -57,7 +57,7 @@ class Evaluator:
         def keep(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
             logits, ids = (
                 outputs[position].flatten(end_dim=-2).float().cpu(),
-                outputs[choice(outputs)[1]].flatten().cpu(),
+                outputs[choice_positions(outputs)[1]].flatten().cpu(),
             )
             seen[row] = logits, by_expert(torch.ones_like(ids), ids, self.model.experts)
 
@@ -67,7 +67,7 @@ class Evaluator:
             raise MoescopeError(str(error)) from None
         inputs = torch.tensor([prompt], device=self._runner.device)
         with torch.no_grad(), ExitStack() as hooks:
-            for row, layer in enumerate(self._found.layers):
+            for row, layer in enumerate(self._stack.layers):
                 if layer.router and layer.probe:
                     hooks.enter_context(layer.router.register_forward_hook(partial(keep, row, layer.probe.position)))
             predicted = self._runner(inputs, use_cache=False).logits[0, :-1].float().log_softmax(-1)
@@ -77,7 +77,7 @@ class Evaluator:
 
     def forecast(self, candidates: Sequence[Tuning], logits: Tensor) -> Forecast:
         """The shadow router's forecast on unsteered `logits` [L, T, E]."""
-        scores = self._found.logits_scoring == "probabilities"
+        scores = self._stack.logits_scoring == "probabilities"
         shadow = ShadowRouter(candidates, self.model, self._steering.select, Tuning(), scores=scores)
         shadow.take(logits[:, :: -(-logits.shape[1] // SAMPLE_TOKENS)], None)
         return shadow.forecast()
@@ -125,6 +125,6 @@ class Evaluator:
     def _sums(self, run: Run, plain: Run) -> list[float]:
         ours, theirs, extra = run.log_probabilities, plain.log_probabilities, run.losses - plain.losses
         divergence = (theirs.exp() * (theirs - ours)).nansum()  # Kullback-Leibler, from the unsteered outputs
-        entropy = token_entropy(run.logits, self._found.logits_scoring).mean(0)
+        entropy = token_entropy(run.logits, self._stack.logits_scoring).mean(0)
         parts = run.losses, extra, extra**2, divergence, ours.argmax(-1) != theirs.argmax(-1), entropy
         return [float(part.sum()) for part in parts]

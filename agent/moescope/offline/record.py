@@ -23,9 +23,9 @@ class Tracer:
 
     def __init__(self, model: nn.Module) -> None:
         self._runner: Any = model
-        self._found = find_layers(model)
-        self.model = self._found.model
-        self._has_logits = all(layer.probe for layer in self._found.layers if layer.visible)
+        self._stack = find_layers(model)
+        self.model = self._stack.model
+        self._has_logits = all(layer.probe for layer in self._stack.layers if layer.visible)
         self._variety = Variety()
 
     def routes(self, token_ids: Sequence[int], new_tokens: int = 0) -> Routes:
@@ -37,7 +37,7 @@ class Tracer:
                 options = {"max_new_tokens": new_tokens + 1, "do_sample": False, "num_beams": 1}
                 inputs = self._runner.generate(inputs, attention_mask=torch.ones_like(inputs), **options)[:, :-1]
             else:
-                self._found.stack(input_ids=inputs, use_cache=False)
+                self._stack.module(input_ids=inputs, use_cache=False)
         tokens, layers = inputs.shape[1], len(self.model.layers)
         ids = np.full((tokens, layers, self.model.top_k), -1, np.int32)
         entropy = np.zeros((tokens, layers), np.float32)
@@ -62,10 +62,10 @@ class Tracer:
             chosen.setdefault(row, []).append(ids.flatten(end_dim=-2).clone())
 
         def keep_entropy(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
-            entropies.setdefault(row, []).append(token_entropy(outputs[position], self._found.logits_scoring).flatten())
+            entropies.setdefault(row, []).append(token_entropy(outputs[position], self._stack.logits_scoring).flatten())
 
         with ExitStack() as hooks:
-            for row, layer in enumerate(self._found.layers):
+            for row, layer in enumerate(self._stack.layers):
                 if layer.visible:
                     hooks.enter_context(
                         layer.experts.register_forward_pre_hook(partial(keep_ids, row), with_kwargs=True)

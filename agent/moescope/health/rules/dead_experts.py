@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from moescope.health.rules.view import USUAL_VARIETY, View, at_least_most_layers, load_on, narrower_input, quantile
+from moescope.health.rules.view import USUAL_VARIETY, View, load_on, narrower_input, quantile, raised_to_upper_quartile
 from moescope.health.verdict import Finding
 from moescope.routing.measures import ratio
 from moescope.routing.steps import Array
@@ -20,22 +20,25 @@ def dead_experts(now: View, usual: View, limits: ConditionSettings) -> Finding |
     silent = (counts == 0) & (expected > 2)
     rows, columns = np.divmod(np.flatnonzero(silent), counts.shape[1])
     mean = expected[rows, columns]
-    vague = MIN_DISPERSION + 1 / usual.tally.counts[rows, columns]
+    dispersion = MIN_DISPERSION + 1 / usual.tally.counts[rows, columns]
     # Each pays at least 1 for being picked, so most windows end here.
-    if not (np.bincount(rows, np.log1p(vague * mean) / vague - 1) > limits.dead_evidence).any():
+    if not (np.bincount(rows, np.log1p(dispersion * mean) / dispersion - 1) > limits.dead_evidence).any():
         return None
     # Sampling alone gives a count this many times its mean as variance, since the reference is a sample too.
     chance = (1 + ratio(now.tally.tokens, usual.tally.tokens)).astype(np.float32)
-    vague = vague + limits.contrast / 2 * at_least_most_layers(_losses(counts, expected, chance))[rows]
+    dispersion = (
+        dispersion
+        + limits.contrast / 2 * raised_to_upper_quartile(_dispersion_of_losses(counts, expected, chance))[rows]
+    )
     varied = now.variety >= np.maximum(USUAL_VARIETY * usual.variety, limits.min_variety)
-    lumps = max(quantile(_lumps(counts, expected, chance, varied), 0.5), 1)
-    surprise = np.minimum(np.log1p(vague * mean) / vague, mean / lumps)
+    repeats = max(quantile(_repeats(counts, expected, chance, varied), 0.5), 1)
+    surprise = np.minimum(np.log1p(dispersion * mean) / dispersion, mean / repeats)
     # Some of many experts are silent by chance, so the evidence pays for picking these ones out.
     layers, experts = counts.shape
     silent[rows, columns] = unlikely = surprise > 2
     picked = silent.sum(axis=1)
-    price = picked * np.log(np.e * experts / np.maximum(picked, 1))
-    strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - price) / limits.dead_evidence
+    penalty = picked * np.log(np.e * experts / np.maximum(picked, 1))
+    strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - penalty) / limits.dead_evidence
     share = load_on(usual, silent)
     return Finding(
         (strength > 1) & ~narrower_input(now, usual, strength > 1),
@@ -48,28 +51,32 @@ def dead_experts(now: View, usual: View, limits: ConditionSettings) -> Finding |
     )
 
 
-def _losses(counts: Array, expected: Array, chance: Array) -> Array:
+def _dispersion_of_losses(counts: Array, expected: Array, chance: Array) -> Array:
     """The dispersion (CV squared) that is implied by what the speaking experts have lost, beyond chance. [L]"""
-    speaking = (counts > 0) & (expected > 2)
-    kept = np.where(speaking, np.minimum((counts + 1) / (expected + 1), 1), 1)
+    active = (counts > 0) & (expected > 2)
+    kept = np.where(active, np.minimum((counts + 1) / (expected + 1), 1), 1)
     # Half the gamma deviance, of losses alone, averages a quarter of the dispersion.
-    excess = 4 * (kept - 1 - np.log(kept)).sum(axis=1) - chance * (speaking / (expected + 2)).sum(axis=1)
-    return np.asarray(np.maximum(ratio(excess, speaking.sum(axis=1)), 0))
+    excess = 4 * (kept - 1 - np.log(kept)).sum(axis=1) - chance * (active / (expected + 2)).sum(axis=1)
+    return np.asarray(np.maximum(ratio(excess, active.sum(axis=1)), 0))
 
 
-def _lumps(counts: Array, expected: Array, chance: Array, varied: Array) -> Array:
+def _repeats(counts: Array, expected: Array, chance: Array, varied: Array) -> Array:
     """How many times each token seems to come: input that repeats itself leaves experts silent by chance. [L]
 
     So silence counts as misfit too, which hides a fault in most layers. It does not count where repetition cannot
     explain it: the others fit well, and the input is `varied` or the same experts are silent in nearly all layers.
     """
-    routes, speaking = counts.sum(axis=1), counts > 0
-    due = expected * speaking
-    misfit = 8 * routes * (1 - ratio(np.sqrt(counts * due).sum(axis=1), np.sqrt(routes * due.sum(axis=1))))
-    speakers = speaking.sum(axis=1)
-    silent = 1 - ratio(due.sum(axis=1), expected.sum(axis=1))
-    everywhere = speaking.sum(axis=0) <= np.count_nonzero(routes) / 10
+    routes, active = counts.sum(axis=1), counts > 0
+    expected_active = expected * active
+    misfit = (
+        8
+        * routes
+        * (1 - ratio(np.sqrt(counts * expected_active).sum(axis=1), np.sqrt(routes * expected_active.sum(axis=1))))
+    )
+    active_experts = active.sum(axis=1)
+    silent = 1 - ratio(expected_active.sum(axis=1), expected.sum(axis=1))
+    everywhere = active.sum(axis=0) <= np.count_nonzero(routes) / 10
     shared = ratio(expected[:, everywhere].sum(axis=1), expected.sum(axis=1)) > 0.9 * silent
     # Repetition that leaves half of the load silent gives the others a CV squared of 0.15.
-    unexplained = (varied | shared) & (silent < 0.5) & (misfit - chance * speakers < 0.1 * routes)
-    return ratio(misfit + np.where(unexplained, 0, 4 * routes * silent), chance * (speakers - 1).clip(1))
+    unexplained = (varied | shared) & (silent < 0.5) & (misfit - chance * active_experts < 0.1 * routes)
+    return ratio(misfit + np.where(unexplained, 0, 4 * routes * silent), chance * (active_experts - 1).clip(1))

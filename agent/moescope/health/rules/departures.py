@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moescope.health.rules.dead_experts import dead_experts
-from moescope.health.rules.view import USUAL_VARIETY, View, at_least_most_layers, load_on, narrower_input, quantile
+from moescope.health.rules.view import USUAL_VARIETY, View, load_on, narrower_input, quantile, raised_to_upper_quartile
 from moescope.health.verdict import Finding
 from moescope.routing import measures
 from moescope.routing.measures import ratio
@@ -38,9 +38,9 @@ def hot_expert(now: View, usual: View, limits: ConditionSettings) -> Finding | N
     # A mix of requests heats experts by turns, and a fault all the time. On this scale, chance moves all rates alike.
     lasting, overall, before = np.arcsin(np.sqrt(np.clip([now.least_rates(), now.rates, usual.rates], 0, 1)))
     rows, leader = np.arange(len(before)), (lasting - before).argmax(axis=1)
-    found = np.arange(before.shape[1]) == leader[:, None]
+    leaders = np.arange(before.shape[1]) == leader[:, None]
     steady, by_turns = (
-        at_least_most_layers(np.where(found, 0, angles - before).max(axis=1)) for angles in (lasting, overall)
+        raised_to_upper_quartile(np.where(leaders, 0, angles - before).max(axis=1)) for angles in (lasting, overall)
     )
     lead, rate, limit = (lasting - before)[rows, leader], now.rates[rows, leader], limit[rows, leader]
     strength = np.where(rate > limit, lead / (MIN_LEAD + limits.contrast * steady + by_turns / 3), 0)
@@ -49,7 +49,7 @@ def hot_expert(now: View, usual: View, limits: ConditionSettings) -> Finding | N
         rate,
         limit,
         "{value:.0%} of tokens go to {experts}, against {usual:.0%} before",
-        found,
+        leaders,
         usual.rates[rows, leader],
         strength=strength,
     )

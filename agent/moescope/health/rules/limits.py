@@ -46,14 +46,14 @@ def nonfinite_logits(now: View, limits: ConditionSettings, held: Array) -> Findi
     return Finding(layers, share, limits.nonfinite_share, "{value:.1%} of tokens have NaN or infinite router logits")
 
 
-def slowed_by_devices(now: View, limits: ConditionSettings, held: Array) -> Finding | None:
+def mean_device_imbalance(now: View, limits: ConditionSettings, held: Array) -> Finding | None:
     """A step waits for every layer, so the mean of layers counts. One layer counts if it is twice as uneven."""
-    found = device_imbalance(now, limits, held)
-    if found is None or found.strength is None:
+    finding = device_imbalance(now, limits, held)
+    if finding is None or finding.strength is None:
         return None
-    variation = np.fmax(layer_mean(found.strength), found.strength / 2)
-    layers = found.layers & _above(variation, 1 - limits.device_elbi, limits, held)
-    return replace(found, layers=layers, actionable=variation > 1 - limits.device_elbi_action)
+    variation = np.fmax(layer_mean(finding.strength), finding.strength / 2)
+    layers = finding.layers & _above(variation, 1 - limits.device_elbi, limits, held)
+    return replace(finding, layers=layers, actionable=variation > 1 - limits.device_elbi_action)
 
 
 def device_imbalance(now: View, limits: ConditionSettings, held: Array) -> Finding | None:
@@ -64,13 +64,13 @@ def device_imbalance(now: View, limits: ConditionSettings, held: Array) -> Findi
     return _uneven(now, load, limits.device_elbi, limits.device_elbi_action, text, limits, held)
 
 
-def worse_than_random(now: View, limits: ConditionSettings, held: Array) -> Finding | None:
+def cross_device_beyond_random(now: View, limits: ConditionSettings, held: Array) -> Finding | None:
     """On D devices a route leaves its token's with odds 1 - 1/D, whatever the model. Only more than that is news."""
     devices = now.tally.device_routes.shape[1]
     return _cross_device(now, 1 - 1 / devices + limits.cross_device_excess) if devices else None
 
 
-def real_drops(now: View, limits: ConditionSettings, held: Array) -> Finding:
+def dropped_routes(now: View, limits: ConditionSettings, held: Array) -> Finding:
     share = now.only(ratio(now.tally.dropped, now.tally.droppable))
     text = "{value:.1%} of routes are dropped, above {threshold:.0%}"
     return Finding(_above(share, limits.overflow, limits, held), share, limits.overflow, text, actionable=True)
@@ -96,39 +96,39 @@ def low_entropy(now: View, limits: ConditionSettings, held: Array) -> Finding:
     return Finding(layers, now.entropy, limits.entropy_nats, text, actionable=True, strength=-now.entropy)
 
 
-def above_the_mean(now: View, limits: ConditionSettings, held: Array) -> Finding:
+def high_peak_to_mean(now: View, limits: ConditionSettings, held: Array) -> Finding:
     times = ratio(now.rates, now.rates.mean(axis=1, keepdims=True))
     hot = _above(times, limits.peak_to_mean, limits, held[:, None])
     text = "up to {value:.1f} times the mean load goes to {experts}"
     return Finding(np.asarray(hot.any(axis=1)), times.max(axis=1), limits.peak_to_mean, text, hot)
 
 
-def any_overflow(now: View, limits: ConditionSettings, held: Array) -> Finding:
+def dropped_or_modelled_overflow(now: View, limits: ConditionSettings, held: Array) -> Finding:
     if now.tally.droppable.any():
-        return real_drops(now, limits, held)
+        return dropped_routes(now, limits, held)
     share = now.only(ratio(now.tally.step_overflow, now.tally.step_routes))
     text = "{value:.1%} of routes exceed a modelled capacity, above {threshold:.0%}, though none is dropped"
     return Finding(_above(share, limits.overflow, limits, held), share, limits.overflow, text)
 
 
-def many_cross_device(now: View, limits: ConditionSettings, held: Array) -> Finding:
+def high_cross_device(now: View, limits: ConditionSettings, held: Array) -> Finding:
     return _cross_device(now, limits.cross_device * (1 - limits.hysteresis * held.any()))
 
 
 CRITICAL: dict[str, Rule] = {"router_collapse": router_collapse, "nonfinite_logits": nonfinite_logits}
 ADAPTIVE: dict[str, Rule] = {
-    "device_imbalance": slowed_by_devices,
-    "cross_device_share": worse_than_random,
-    "overflow": real_drops,
+    "device_imbalance": mean_device_imbalance,
+    "cross_device_share": cross_device_beyond_random,
+    "overflow": dropped_routes,
     "cache_misses": cache_misses,
 }
 FIXED: dict[str, Rule] = ADAPTIVE | {
     "entropy_shift": low_entropy,
-    "hot_expert": above_the_mean,
+    "hot_expert": high_peak_to_mean,
     "expert_imbalance": low_elbi,
     "device_imbalance": device_imbalance,
-    "cross_device_share": many_cross_device,
-    "overflow": any_overflow,
+    "cross_device_share": high_cross_device,
+    "overflow": dropped_or_modelled_overflow,
 }
 
 

@@ -60,7 +60,7 @@ def load_on(view: View, experts: Array) -> Array:
     return ratio((view.rates * experts).sum(axis=1), view.rates.sum(axis=1))
 
 
-def at_least_most_layers(moved: Array) -> Array:
+def raised_to_upper_quartile(moved: Array) -> Array:
     return np.asarray(np.fmax(moved, quantile(moved, 0.75)))
 
 

@@ -80,17 +80,17 @@ class _LayerCache:
         wanted = set(ranking(self._popularity.scores)[: len(self._resident)].tolist())
         # A newcomer that gets its slot now is loaded once, not twice. An expert in use keeps its own until afterwards.
         leaving = sorted(self._resident.keys() - wanted, key=counts.__getitem__)
-        changes = list(zip(leaving, wanted - self._resident.keys(), strict=True))
-        while changes and not counts[changes[0][0]]:
-            self._replace(*changes.pop(0))
+        swaps = list(zip(leaving, wanted - self._resident.keys(), strict=True))
+        while swaps and not counts[swaps[0][0]]:
+            self._replace(*swaps.pop(0))
         vars(self.module).update(self._stand_ins)
         try:
             output = forward()
         finally:
             for name in self._stand_ins:
                 del vars(self.module)[name]
-        for change in changes:
-            self._replace(*change)
+        for swap in swaps:
+            self._replace(*swap)
         return output
 
     def _replace(self, old: int, new: int) -> None:
@@ -118,15 +118,15 @@ class _LayerCache:
 class ExpertCache:
     """Keeps `size` experts of each layer resident, for inference. Its methods are safe to call from any thread."""
 
-    def __init__(self, found: RoutedStack, size: int, maximum: int | None = None) -> None:
+    def __init__(self, stack: RoutedStack, size: int, maximum: int | None = None) -> None:
         """`maximum` is the largest size that anyone may set later. By default the cache does not grow."""
         if sys.platform != "linux":
             raise MoescopeError("the expert cache runs only on Linux: leave cache_size unset")
-        self._counters = np.zeros((4, len(found.layers)))
-        self._layers = [_LayerCache(layer, self._counters[:, row]) for row, layer in enumerate(found.layers)]
+        self._counters = np.zeros((4, len(stack.layers)))
+        self._layers = [_LayerCache(layer, self._counters[:, row]) for row, layer in enumerate(stack.layers)]
         experts = min(layer.experts for layer in self._layers)
-        self.size = self.initial = _whole("cache_size", size, 1, experts)
-        self.maximum = _whole("cache_max", size if maximum is None else maximum, size, experts)
+        self.size = self.initial = _whole_number("cache_size", size, 1, experts)
+        self.maximum = _whole_number("cache_max", size if maximum is None else maximum, size, experts)
         self._lock = threading.RLock()  # The layers share one scratch slot.
         self._reports = Reports()
         self._reported = 0.0
@@ -144,19 +144,21 @@ class ExpertCache:
         self.counters()  # The first filling is no step's.
 
     @classmethod
-    def asked(cls, found: RoutedStack, size: int | None = None, maximum: int | None = None) -> ExpertCache | None:
+    def if_configured(
+        cls, stack: RoutedStack, size: int | None = None, maximum: int | None = None
+    ) -> ExpertCache | None:
         """The cache that the arguments ask for, or else MOESCOPE_CACHE_SIZE and MOESCOPE_CACHE_MAX. None if neither."""
-        size = _variable("MOESCOPE_CACHE_SIZE") if size is None else size
-        maximum = _variable("MOESCOPE_CACHE_MAX") if maximum is None else maximum
+        size = _size_from_environment("MOESCOPE_CACHE_SIZE") if size is None else size
+        maximum = _size_from_environment("MOESCOPE_CACHE_MAX") if maximum is None else maximum
         if size is None and maximum is not None:
             raise MoescopeError("the cache has a maximum but no size: set cache_size or MOESCOPE_CACHE_SIZE too")
-        return None if size is None else cls(found, size, maximum)
+        return None if size is None else cls(stack, size, maximum)
 
-    def publish_through(self, watch: TransformersHook) -> None:
+    def publish_through(self, hook: TransformersHook) -> None:
         """Adds the cache's counters to the watch's steps, and its status to the heartbeat."""
-        watch.before_step.append(self._begin_step)
-        watch.cache_counters = self.counters
-        self._reports = watch.recorder.reports
+        hook.before_step.append(self._begin_step)
+        hook.cache_counters = self.counters
+        self._reports = hook.recorder.reports
         self._report_status()
 
     def counters(self) -> Array:
@@ -176,7 +178,9 @@ class ExpertCache:
 
     def resize(self, size: int) -> None:
         """Raises MoescopeError, and keeps the old size, if the new one is not allowed or does not fit."""
-        _whole("the cache size", size, 1, self.maximum, " (raise the limit with cache_max or MOESCOPE_CACHE_MAX)")
+        _whole_number(
+            "the cache size", size, 1, self.maximum, " (raise the limit with cache_max or MOESCOPE_CACHE_MAX)"
+        )
         with self._lock:
             if size == self.size:
                 return
@@ -236,13 +240,13 @@ def _check_cacheable(layer: Layer, weights: dict[str, nn.Parameter]) -> None:
         raise refuse(f"{implementation} needs all of them at once", 'use experts_implementation="grouped_mm"')
 
 
-def _whole(name: str, value: object, low: int, high: int, hint: str = "") -> int:
+def _whole_number(name: str, value: object, low: int, high: int, hint: str = "") -> int:
     if not isinstance(value, int) or isinstance(value, bool) or not low <= value <= high:
         raise MoescopeError(f"{name} must be a whole number from {low} to {high}, not {value!r}{hint}")
     return value
 
 
-def _variable(name: str) -> int | None:
+def _size_from_environment(name: str) -> int | None:
     try:
         return int(text) if (text := os.environ.get(name)) else None
     except ValueError:

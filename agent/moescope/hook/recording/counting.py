@@ -24,7 +24,7 @@ _DEVICE_CHUNK = 1 << 22  # to bound the scratch memory of a long prompt
 Layers = torch.Tensor | Sequence[torch.Tensor | None]
 
 
-class Counter:
+class RouteCounter:
     def __init__(self, counts: torch.Tensor) -> None:
         self._counts = counts
         self._experts = counts.shape[1] - EXTRA_COLUMNS

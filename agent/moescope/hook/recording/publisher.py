@@ -35,7 +35,7 @@ class Publisher:
         self._physical = physical
         self._drops = drops
         self._variety = Variety()
-        self.leaving = self._complained = self._closed = False
+        self.leaving = self._warned = self._closed = False
         self._busy = threading.Lock()
         self._wake = threading.Event()
         threading.Thread(target=self._run, name="moescope", daemon=True).start()
@@ -60,8 +60,8 @@ class Publisher:
             try:
                 self.writer.publish()
             except Exception as error:
-                if not self._complained:
-                    self._complained = True
+                if not self._warned:
+                    self._warned = True
                     log.warning("moescope: cannot write to %s (%s); counting goes on", self._folder.root, error)
             if last:
                 self._closed = True
@@ -75,36 +75,36 @@ class Publisher:
             self._wake.clear()
 
     def _records(self, slots: Slots) -> tuple[Steps, Array | None]:
-        notes = slots.notes
+        infos = slots.infos
         top_k = np.empty(slots.counts.shape[:2], np.int32)
-        for step, note in enumerate(notes):
-            top_k[step] = note.top_k
+        for step, info in enumerate(infos):
+            top_k[step] = info.top_k
         tokens = -(-np.einsum("sle->sl", slots.counts[:, :, ROUTED]) // top_k)
         seen = tokens.max(axis=1)
         scheduled = np.array(
-            [n if note.scheduled is None else note.scheduled for note, n in zip(notes, seen, strict=True)]
+            [n if info.scheduled is None else info.scheduled for info, n in zip(infos, seen, strict=True)]
         )
         if self.on_missed and (missed := (tokens[scheduled > 0] == 0).any(axis=0)).any():
             self.on_missed(np.compress(missed, self._layers).tolist())
         counts, device_routes = slots.counts[:, :, EXPERTS], None
-        if (placement := notes[0].placement) is not None:
+        if (placement := infos[0].placement) is not None:
             if self._physical:
                 device_routes = placement.by_device(counts.sum(axis=0))
                 counts = np.stack([placement.fold(step, self._experts) for step in counts])
             else:
                 device_routes = placement.device_load(counts.sum(axis=0))
-        weight = np.array([note.weight for note in notes], np.float32)[:, None]
+        weight = np.array([info.weight for info in infos], np.float32)[:, None]
         entropy, sampled, nonfinite = slots.logits.transpose(1, 0, 2) * ((weight > 0) & (tokens > 0))
         cache: list[Array | None] = [None] * 4
-        if any(note.cache is not None for note in notes):
+        if any(info.cache is not None for info in infos):
             idle = np.zeros((4, tokens.shape[1]))
-            cache = list(np.stack([idle if note.cache is None else note.cache for note in notes], axis=1))
+            cache = list(np.stack([idle if info.cache is None else info.cache for info in infos], axis=1))
         steps = Steps(
             counts=counts,
             tokens=tokens,
-            phase=np.array([note.phase for note in notes], np.int8),
-            passes=np.array([note.passes for note in notes]),
-            seconds=np.array([note.seconds for note in notes]),
+            phase=np.array([info.phase for info in infos], np.int8),
+            passes=np.array([info.passes for info in infos]),
+            seconds=np.array([info.seconds for info in infos]),
             scheduled=scheduled,
             distinct=self._distinct(slots, seen),
             entropy=entropy * weight,
@@ -123,7 +123,7 @@ class Publisher:
         real = slots.inputs >= 0
         if not real.any():
             return None
-        step = np.repeat(np.arange(len(tokens)), [note.inputs for note in slots.notes])[real]
+        step = np.repeat(np.arange(len(tokens)), [info.inputs for info in slots.infos])[real]
         firsts = np.bincount(step, self._variety.firsts(slots.inputs[real]), len(tokens))
         known = np.bincount(step, minlength=len(tokens))
         # A step whose input is not known counts as varied: it must not excuse a collapse.

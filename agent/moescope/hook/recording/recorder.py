@@ -20,7 +20,7 @@ from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
 from moescope.exchange.reports import Reports, Unseen
 from moescope.hook.facts import gpu_uuids
-from moescope.hook.recording.counting import DROPPED, EXTRA_COLUMNS, Counter, Layers
+from moescope.hook.recording.counting import DROPPED, EXTRA_COLUMNS, Layers, RouteCounter
 from moescope.hook.recording.entropy import Sample, Sampler, examine
 from moescope.hook.recording.publisher import Publisher
 from moescope.hook.recording.ring import INPUT_TOKENS, Ring, SlotInfo
@@ -123,12 +123,12 @@ class Recorder:
         """
         try:
             with self._lock, torch.inference_mode():
-                note = SlotInfo(phase, scheduled, 1, self._placement, cache)
-                self._time(step, note)
+                info = SlotInfo(phase, scheduled, 1, self._placement, cache)
+                self._time(step, info)
                 device = self._ring.device
                 if valid is not None:
                     valid = valid.to(device, non_blocking=self._cuda)
-                note.top_k = self._counter.add(ids, valid)
+                info.top_k = self._counter.add(ids, valid)
                 if dropped is not None:
                     self._ring.counts[:, DROPPED] += dropped
                 examined = None
@@ -137,13 +137,13 @@ class Recorder:
                     examined = self._examine(logits, real)
                     if tap := self.tap:
                         tap(logits, real)
-                    note.weight = 0.0 if examined is None else step.sample.weight
+                    info.weight = 0.0 if examined is None else step.sample.weight
                 if inputs is not None:
                     if valid is not None:
                         inputs = torch.where(valid, inputs.to(device, non_blocking=self._cuda), -1)
                     if inputs.shape[0] > INPUT_TOKENS:
                         inputs = inputs[:: -(-inputs.shape[0] // INPUT_TOKENS)].contiguous()
-                self._ring.push(note, examined, inputs)
+                self._ring.push(info, examined, inputs)
                 if len(self._ring) == self._ring.size // 2:
                     self._publisher.wake()
         except Exception as error:
@@ -218,7 +218,7 @@ class Recorder:
     def _allocate(self, device: torch.device) -> None:
         model = self.identity.model
         self._ring = Ring(len(model.layers), (self._slots or model.experts) + EXTRA_COLUMNS, device)
-        self._counter = Counter(self._ring.counts)
+        self._counter = RouteCounter(self._ring.counts)
         self._cuda = device.type == "cuda"
         self._publisher.rings = [*(ring for ring in self._publisher.rings if len(ring)), self._ring]
 
@@ -245,17 +245,17 @@ class Recorder:
         event.record(torch.cuda.current_stream(self._ring.device))
         return event
 
-    def _time(self, step: Step, note: SlotInfo) -> None:
+    def _time(self, step: Step, info: SlotInfo) -> None:
         if isinstance(step.started, float):
-            note.seconds = time.perf_counter() - step.started
+            info.seconds = time.perf_counter() - step.started
         elif step.started is not None and not isinstance(now := self._now(), float):
             self._resolve_timers()
-            self._timers.append((step.started, now, note))
+            self._timers.append((step.started, now, info))
 
     def _resolve_timers(self) -> None:
         while self._timers and self._timers[0][1].query():
-            started, ended, note = self._timers.popleft()
-            note.seconds = started.elapsed_time(ended) / 1000
+            started, ended, info = self._timers.popleft()
+            info.seconds = started.elapsed_time(ended) / 1000
 
     def _leave_parent(self) -> None:
         # The child has the parent's unpublished counts but not its thread. It starts afresh if it ever runs a step.

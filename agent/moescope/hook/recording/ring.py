@@ -49,7 +49,7 @@ class SlotInfo:
 class Slots:
     """Finished slots, on the host."""
 
-    notes: list[SlotInfo]
+    infos: list[SlotInfo]
     counts: Array  # [S, L, columns] of each step
     logits: Array  # [S, 3, L] see hook.recording.entropy.examine; stale where a note's weight is 0
     inputs: Array  # each note's `inputs` token ids, end to end; -1 is padding
@@ -70,53 +70,53 @@ class Ring:
         # another thread, break a graph capture in progress.
         self._stamp_slots, self._stamps = self._host(torch.int32)
         self._stamp_values = torch.arange(_STAMPS, dtype=torch.int32, device=device) if self._queued else None
-        self._notes: dict[int, SlotInfo] = {}
+        self._infos: dict[int, SlotInfo] = {}
         self._taken: Array = np.zeros((layers, columns), np.int32)
         self._pushes = self._head = self._tail = 0
 
     def __len__(self) -> int:
         return self._head - self._tail
 
-    def push(self, note: SlotInfo, logits: torch.Tensor | None, inputs: torch.Tensor | None) -> None:
+    def push(self, info: SlotInfo, logits: torch.Tensor | None, inputs: torch.Tensor | None) -> None:
         """Ends a step. logits [3, L]; inputs [at most INPUT_TOKENS]."""
         full = self._head - self._tail == self.size
         slot = (self._head - full) % self.size
         if full:
-            note.absorb(self._notes[slot])
+            info.absorb(self._infos[slot])
         self._count_slots[slot].copy_(self.counts, self._queued)
         if logits is not None:
             self._logit_slots[slot].copy_(logits, self._queued)
         if inputs is not None:
-            note.inputs = inputs.shape[0]
-            self._input_slots[slot][: note.inputs].copy_(inputs, self._queued)
+            info.inputs = inputs.shape[0]
+            self._input_slots[slot][: info.inputs].copy_(inputs, self._queued)
         if self._stamp_values is not None:
             self._pushes += 1
-            note.stamp = self._pushes % _STAMPS
-            self._stamp_slots[slot].copy_(self._stamp_values[note.stamp], True)
-        self._notes[slot] = note
+            info.stamp = self._pushes % _STAMPS
+            self._stamp_slots[slot].copy_(self._stamp_values[info.stamp], True)
+        self._infos[slot] = info
         self._head += not full
 
     def take(self) -> Slots | None:
         """The oldest finished slots that share a placement. Never the newest of a full ring, which may be rewritten."""
         first = self._tail % self.size
-        notes: list[SlotInfo] = []
+        infos: list[SlotInfo] = []
         for slot in range(first, min(first + min(len(self), self.size // 2), self.size)):
-            note = self._notes[slot]
-            if self._stamps[slot] != note.stamp or (notes and note.placement is not notes[0].placement):
+            info = self._infos[slot]
+            if self._stamps[slot] != info.stamp or (infos and info.placement is not infos[0].placement):
                 break
-            notes.append(note)
-        if not notes:
+            infos.append(info)
+        if not infos:
             return None
-        taken = slice(first, first + len(notes))
+        taken = slice(first, first + len(infos))
         cumulative = self._counts[taken]
         counts = np.empty_like(cumulative)
         # The counters wrap around, and so do these differences.
         np.subtract(cumulative[0], self._taken, out=counts[0])
         np.subtract(cumulative[1:], cumulative[:-1], out=counts[1:])
         self._taken[:] = cumulative[-1]
-        inputs = np.concatenate([ids[: note.inputs] for ids, note in zip(self._inputs[taken], notes, strict=True)])
-        slots = Slots(notes, counts, self._logits[taken].copy(), inputs)
-        self._tail += len(notes)
+        inputs = np.concatenate([ids[: info.inputs] for ids, info in zip(self._inputs[taken], infos, strict=True)])
+        slots = Slots(infos, counts, self._logits[taken].copy(), inputs)
+        self._tail += len(infos)
         return slots
 
     def _host(self, dtype: torch.dtype, *shape: int) -> tuple[tuple[torch.Tensor, ...], Array]:

@@ -71,8 +71,8 @@ class Steering:
         running = self.running[row]
         if not running:
             return logits, logits
-        settings = (("tau", self._tau), ("bias", self._bias), ("cooldown", self._cooldown))
-        return shaped(logits, *(rows[row].to(logits.device) if name in running else None for name, rows in settings))
+        buffers = (("tau", self._tau), ("bias", self._bias), ("cooldown", self._cooldown))
+        return shaped(logits, *(rows[row].to(logits.device) if name in running else None for name, rows in buffers))
 
     def reweigh(self, row: int, weights: Tensor, ids: Tensor, tempered: Tensor, biased: Tensor) -> Tensor:
         """The weights [T, k] that the logical `ids` [T, k] would have had without the bias."""
@@ -158,8 +158,8 @@ def find_weighting(select: Select, row: int, model: Model, device: torch.device)
             weights, ids = select(row, biased.clone())
             errors = {}
             for name in WEIGHTINGS:
-                found = by_expert(unbiased(weights, ids, logits - 1, biased, model.scoring, name), ids, model.experts)
-                errors[name] = float(((found - wanted).abs().sum(-1) / wanted.abs().sum(-1)).median())
+                undone = by_expert(unbiased(weights, ids, logits - 1, biased, model.scoring, name), ids, model.experts)
+                errors[name] = float(((undone - wanted).abs().sum(-1) / wanted.abs().sum(-1)).median())
     except Exception:  # Such a router still takes a temperature.
         return None
     best = min(errors, key=errors.__getitem__)

@@ -21,7 +21,7 @@ MODULE = "deepspeed.moe.sharded_moe"
 
 @dataclass(frozen=True)
 class GateStack:
-    stack: nn.Module  # whose forward pass is a step
+    module: nn.Module  # whose forward pass is a step
     gates: list[Any]  # TopKGate, by layer
     model: Model
     devices: int  # that each layer's experts are spread over

@@ -24,14 +24,14 @@ from moescope.routing.steps import DECODE, PREFILL
 
 OTHER_SHAPE = "They have another number of experts than most layers. To watch one, attach to its module instead."
 NO_STEERING = "DeepSpeed's gates are not steered; only their capacity factor can change"
-NO_ORDER = (
+NO_SCHEDULER = (
     "ranks that exchange tokens hang if their capacities differ, and DeepSpeed gives them no common order of steps; "
     "set eval_capacity_factor in the model"
 )
 NO_DROPS = "these gates have drop_tokens=False, so they have no capacity"
 
 
-class _Routed(NamedTuple):
+class _GateResult(NamedTuple):
     """What one gate did in a step."""
 
     tokens: int
@@ -40,81 +40,81 @@ class _Routed(NamedTuple):
     logits: Tensor | None  # [R, E]
 
 
-class _Pass(NamedTuple):
+class _OpenStep(NamedTuple):
     step: Step
-    layers: dict[int, _Routed]  # by row
+    layers: dict[int, _GateResult]  # by row
 
 
 class DeepSpeedHook:
-    def __init__(self, found: GateStack, folder: Folder) -> None:
-        self.found = found
-        gates, model = found.gates, found.model
+    def __init__(self, stack: GateStack, folder: Folder) -> None:
+        self.stack = stack
+        gates, model = stack.gates, stack.model
         rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
         group, device = gates[0].ep_group, gates[0].wg.weight.device
-        spread = found.devices > 1
-        home = distributed.get_rank(group) if spread and group is not None and found.copies == 1 else None
+        spread = stack.devices > 1
+        home = distributed.get_rank(group) if spread and group is not None and stack.copies == 1 else None
         version = getattr(sys.modules.get("deepspeed"), "__version__", "")
         identity = Identity(
             model, "deepspeed", engine_label("deepspeed"), version, rank, ranks, home, gpu_uuids([device])
         )
         self.recorder = Recorder(identity, device, folder, drops=any(gate.drop_tokens for gate in gates))
         if spread:
-            self.recorder.place(Placement.in_order(len(gates), model.experts, found.devices))
+            self.recorder.place(Placement.in_order(len(gates), model.experts, stack.devices))
         self._thread = threading.local()
         self._tokens = 0
         self._factors = [(gate.capacity_factor, gate.eval_capacity_factor) for gate in gates]
         self._set_capacity(None)
         refusals = dict.fromkeys((*ROUTER_ACTIONS, "dry_run"), NO_STEERING)
-        if spread or found.copies > 1:
-            refusals["capacity_factor"] = NO_ORDER
+        if spread or stack.copies > 1:
+            refusals["capacity_factor"] = NO_SCHEDULER
         elif not any(gate.drop_tokens for gate in gates):
             refusals["capacity_factor"] = NO_DROPS
         self._tuner = Tuner(self.recorder, setters={"capacity_factor": self._set_capacity}, refusals=refusals)
-        self._inbox = ScheduleReader(folder, self._tuner.address)
-        rows = [row for row, gate in enumerate(gates) if found.fits(gate)]
+        self._reader = ScheduleReader(folder, self._tuner.address)
+        rows = [row for row, gate in enumerate(gates) if stack.fits(gate)]
         self.recorder.unseen([number for row, number in enumerate(model.layers) if row not in rows], OTHER_SHAPE)
         self._undo = [override(gates[row], "forward", self._around_gate(row)) for row in rows]
-        self._undo.append(override(found.stack, "forward", self._around_step))
+        self._undo.append(override(stack.module, "forward", self._around_step))
 
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()
-        self._inbox.close()
+        self._reader.close()
         if self._tuner.tuning.capacity_factor is not None:
             self._set_capacity(None)
         self.recorder.close()
 
     def _set_capacity(self, factor: float | None) -> None:
-        gates = self.found.gates
+        gates = self.stack.gates
         for gate, own in zip(gates, self._factors, strict=True):
             gate.capacity_factor, gate.eval_capacity_factor = own if factor is None else (factor, factor)
         factors = (gate.capacity_factor if gate.training else gate.eval_capacity_factor for gate in gates)
         self.recorder.reports.capacity_factor = float(mode(factors))
 
     def _around_step(self, original: Method) -> Method:
-        def forward(stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if stack is not self.found.stack:  # A copy of the model.
-                return original(stack, *args, **kwargs)
-            given = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-            current = self._thread.current = self._begin(given)
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if module is not self.stack.module:  # A copy of the model.
+                return original(module, *args, **kwargs)
+            first_input = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+            current = self._thread.current = self._begin(first_input)
             try:
-                output = original(stack, *args, **kwargs)
+                output = original(module, *args, **kwargs)
             finally:
                 self._thread.current = None
             if current is not None:
-                self._end(current, given)
+                self._end(current, first_input)
             return output
 
         return forward
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _begin(self, given: Tensor | None) -> _Pass | None:
+    def _begin(self, first_input: Tensor | None) -> _OpenStep | None:
         try:
-            if update := self._inbox.poll():
+            if update := self._reader.poll():
                 self._tuner.apply(update)
-            tokens = self._tokens if given is None else _token_shape(given).numel()
-            step = self.recorder.begin(tokens) if self.found.copy == 0 else None
-            return None if step is None else _Pass(step, {})
+            tokens = self._tokens if first_input is None else _token_shape(first_input).numel()
+            step = self.recorder.begin(tokens) if self.stack.copy == 0 else None
+            return None if step is None else _OpenStep(step, {})
         except Exception as error:
             self.recorder.fail(error)
             return None
@@ -133,7 +133,7 @@ class DeepSpeedHook:
         return wrap
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _keep(self, current: _Pass, row: int, gate: Any, hidden: Tensor, output: Any) -> None:
+    def _keep(self, current: _OpenStep, row: int, gate: Any, hidden: Tensor, output: Any) -> None:
         try:
             self._tokens = tokens = len(hidden)
             # The sparse form has ids [k, T] with the dropped ones erased; the dense form has a mask [T, E, capacity].
@@ -145,35 +145,35 @@ class DeepSpeedHook:
             elif (sample := current.step.sample) is not None:
                 # The gate keeps its logits to itself, so those of the few sampled rows are worked out again.
                 logits = nn.functional.linear(hidden[sample.rows].detach().float(), gate.wg.weight.detach().float())
-            current.layers[row] = _Routed(tokens, chosen, kept, logits)
+            current.layers[row] = _GateResult(tokens, chosen, kept, logits)
         except Exception as error:
             self.recorder.fail(error)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _end(self, current: _Pass, given: Tensor | None) -> None:
+    def _end(self, current: _OpenStep, first_input: Tensor | None) -> None:
         try:
             if (first := next(iter(current.layers.values()), None)) is None:
                 return
             self.recorder.move(first.chosen.device)
-            unseen = _Routed(0, torch.zeros_like(first.chosen), torch.zeros_like(first.kept), None)
+            unseen = _GateResult(0, torch.zeros_like(first.chosen), torch.zeros_like(first.kept), None)
             tokens, counts, kept, rows = zip(
-                *(current.layers.get(row, unseen) for row in range(len(self.found.gates))), strict=True
+                *(current.layers.get(row, unseen) for row in range(len(self.stack.gates))), strict=True
             )
             chosen = torch.stack(counts)
-            ids = _ids_with_counts(chosen, max(tokens), self.found.model.top_k)
+            ids = _ids_with_counts(chosen, max(tokens), self.stack.model.top_k)
             dropped = (chosen.sum(1) - torch.stack(kept)).int()
             shape = None if first.logits is None else first.logits.shape
             logits = [own if own is not None and own.shape == shape else None for own in rows]
-            phase = DECODE if given is not None and _token_shape(given)[1:] == (1,) else PREFILL
-            inputs = None if given is None or given.is_floating_point() else given.flatten()
+            phase = DECODE if first_input is not None and _token_shape(first_input)[1:] == (1,) else PREFILL
+            inputs = None if first_input is None or first_input.is_floating_point() else first_input.flatten()
             self.recorder.end(current.step, phase, ids, logits, inputs=inputs, dropped=dropped)
         except Exception as error:
             self.recorder.fail(error)
 
 
-def _token_shape(given: Tensor) -> torch.Size:
+def _token_shape(first_input: Tensor) -> torch.Size:
     """Of a model's first input, which is token ids or their vectors."""
-    return given.shape[:-1] if given.is_floating_point() else given.shape
+    return first_input.shape[:-1] if first_input.is_floating_point() else first_input.shape
 
 
 def _ids_with_counts(counts: Tensor, tokens: int, top_k: int) -> Tensor:

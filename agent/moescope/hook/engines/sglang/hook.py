@@ -37,7 +37,7 @@ class SglangHook:
         self.moved = True  # the experts, since the placement was last read
         self.steering: SglangSteering | None = None
         self._layers = layers
-        self._at = at = SglangRank.here()
+        self._position = at = SglangRank.here()
         self._device = device = torch.empty(0, device=runner.device).device
         model = describe(runner, layers)
         identity = Identity(
@@ -92,13 +92,13 @@ class SglangHook:
         try:
             self._follow_placement()
             mode, tokens = batch.forward_mode, batch.global_num_token_non_padded_cpu
-            if self._rows is None or mode.is_idle() or not tokens or self._made_up(batch.rids):
+            if self._rows is None or mode.is_idle() or not tokens or self._only_probes(batch.rids):
                 return None
             self._rows.begin()
             staging = self._staging
             if tokens > staging.ids.shape[1]:  # Too long for any graph, so it can have buffers of its own.
                 staging = Staging(self.recorder, tokens, self._device)
-            if (step := staging.begin(tokens, timed=self._at.leads)) is None:
+            if (step := staging.begin(tokens, timed=self._position.leads)) is None:
                 return None
             self._rows.staging = staging
             phase = MIXED if mode.is_mixed() else DECODE if mode.is_decode() or mode.is_target_verify() else PREFILL
@@ -123,7 +123,7 @@ class SglangHook:
         except Exception as error:
             self.recorder.fail(error)
 
-    def _made_up(self, requests: list[str] | None) -> bool:
+    def _only_probes(self, requests: list[str] | None) -> bool:
         """An idle server answers each health probe with the same token, which would look like a collapsed router."""
         return bool(requests) and all(
             request == self._warm_up or request.startswith(HEALTH_CHECK_RID_PREFIX) for request in requests or ()

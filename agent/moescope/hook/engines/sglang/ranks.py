@@ -65,16 +65,16 @@ class OwnRows:
 
     def __init__(self, position: SglangRank, staging: Staging) -> None:
         self.staging = staging
-        self._at = position
+        self._position = position
         self._padded = 0  # rows of this rank in the pass, where known
         self._first = 0  # those of the first microbatch, under two-batch overlap
         self._splits: dict[int, int] = {}  # the second by the first, for replays
 
     def stage(self, row: int, ids: torch.Tensor, logits: torch.Tensor | None) -> None:
-        own = self._own(ids.shape[0]) if self._at.gathered else slice(0, ids.shape[0])
+        own = self._own(ids.shape[0]) if self._position.gathered else slice(0, ids.shape[0])
         context = forward_context.get_forward_context() if forward_context.has_forward_context() else None
         start, stop = (context and context.tbo_parent_token_range) or (0, None)
-        if stop is not None and self._at.shards == 1:  # Microbatches are padded to one length.
+        if stop is not None and self._position.shards == 1:  # Microbatches are padded to one length.
             own = slice(own.start, min(own.stop, own.start + stop - start))
         offset = self._first if start else 0
         # Only padding can lie beyond the buffer.
@@ -92,16 +92,16 @@ class OwnRows:
 
     def replay(self, padded: int) -> None:
         """A graph for a batch of `padded` rows is about to run."""
-        self._padded = padded // self._at.shards
+        self._padded = padded // self._position.shards
         self._first = self._splits.get(self._padded, self._padded)
 
     def end(self, tokens: int) -> tuple[range, int, int]:
         """For a batch of `tokens`: this rank's share, the staged rows to count, and those of the sampled write."""
-        padded = self._padded or -(-tokens // self._at.shards)
-        share = range(tokens)[self._at.shard * padded : (self._at.shard + 1) * padded]
+        padded = self._padded or -(-tokens // self._position.shards)
+        share = range(tokens)[self._position.shard * padded : (self._position.shard + 1) * padded]
         first = self._first or padded
         # Each microbatch is sharded apart, which leaves padding between them. SGLang has set its ids to -1.
-        return share, padded if self._at.shards > 1 and first < padded else len(share), first
+        return share, padded if self._position.shards > 1 and first < padded else len(share), first
 
     def _own(self, rows: int) -> slice:
         sizes = dp_attention.get_dp_global_num_tokens()

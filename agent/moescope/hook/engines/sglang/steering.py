@@ -48,7 +48,7 @@ class SglangSteering:
         self._recorder = recorder
         self._model = recorder.identity.model
         self._device = device
-        self._inbox: ScheduleReader | None = None
+        self._reader: ScheduleReader | None = None
         self._steering = None
         if armed() and not self._refusal:
             self._steering = Steering(self._model, device, self._select, armed())
@@ -66,11 +66,11 @@ class SglangSteering:
         self._tuner = Tuner(self._recorder, self._steering, select=select, refusals=refusals)
         self._together = self._steering is not None and not self._refusal
         if identity.rank == 0 or not self._together:
-            self._inbox = ScheduleReader(self._recorder.folder, self._tuner.address, since=since)
+            self._reader = ScheduleReader(self._recorder.folder, self._tuner.address, since=since)
 
     def outgoing(self) -> TuningUpdate | None:
         """Call it before each broadcast of requests. Returns what has to go with them."""
-        update = self._inbox.poll() if self._inbox else None
+        update = self._reader.poll() if self._reader else None
         if update is None or self._together:
             return update
         self.apply(update)

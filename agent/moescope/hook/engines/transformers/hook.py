@@ -31,7 +31,7 @@ _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defi
 _REMEDY = "Their experts are not called with the chosen ids; load the model without fused or MXFP4 expert kernels."
 
 
-class _Pass(threading.local):
+class _ThreadRoutes(threading.local):
     """The forward pass that this thread is in."""
 
     ids: list[torch.Tensor | None] | None = None
@@ -40,37 +40,37 @@ class _Pass(threading.local):
 
 
 class TransformersHook:
-    def __init__(self, model: nn.Module, found: RoutedStack, folder: Folder) -> None:
-        self.found = found
+    def __init__(self, model: nn.Module, stack: RoutedStack, folder: Folder) -> None:
+        self.stack = stack
         self.before_step: list[Callable[[], None]] = []  # run on the engine's thread, outside graphs
         self.cache_counters: Callable[[], Array] | None = None  # the step's [4, L]; see hook.recording.ring.SlotInfo
-        devices = {weight.device for weight in found.stack.parameters()}
+        devices = {weight.device for weight in stack.module.parameters()}
         # Under tensor parallelism every rank routes every token, and the first one owns them.
         mesh = getattr(model, "_device_mesh", None) if getattr(model, "_tp_size", None) else None
         rank, ranks = (mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)) if mesh is not None else (0, 1)
         version = getattr(sys.modules.get("transformers"), "__version__", "")
         identity = Identity(
-            found.model, "transformers", engine_label("transformers"), version, rank, ranks, gpus=gpu_uuids(devices)
+            stack.model, "transformers", engine_label("transformers"), version, rank, ranks, gpus=gpu_uuids(devices)
         )
-        self.recorder = Recorder(identity, _counting_device(devices), folder, scoring=found.logits_scoring)
-        self.recorder.unseen([layer.number for layer in found.layers if not layer.visible], _REMEDY)
+        self.recorder = Recorder(identity, _counting_device(devices), folder, scoring=stack.logits_scoring)
+        self.recorder.unseen([layer.number for layer in stack.layers if not layer.visible], _REMEDY)
         self._owner = rank == 0
-        self._pass = _Pass()
+        self._routes = _ThreadRoutes()
         self._padding = Padding()
-        self._positional = list(inspect.signature(type(found.stack).forward).parameters)[1:]
+        self._positional = list(inspect.signature(type(stack.module).forward).parameters)[1:]
         self._key = next(_KEYS)
         self._effect = torch.zeros((), device="cpu")
-        _WATCHES[self._key] = self
-        self._undo = [override(found.stack, "forward", self._around_step), *follow_generation(model, self._padding)]
-        for row, layer in enumerate(found.layers):
+        _HOOKS[self._key] = self
+        self._undo = [override(stack.module, "forward", self._around_step), *follow_generation(model, self._padding)]
+        for row, layer in enumerate(stack.layers):
             if layer.visible:
-                self._undo.append(override(layer.experts, "forward", _keep_ids(self._pass, row)))
+                self._undo.append(override(layer.experts, "forward", _keep_ids(self._routes, row)))
                 if layer.router is not None and layer.probe is not None:
-                    keep = _keep_logits(self._pass, row, layer.probe.position)
+                    keep = _keep_logits(self._routes, row, layer.probe.position)
                     self._undo.append(override(layer.router, "forward", keep))
-        parts = (part for layer in found.layers for part in (layer.experts, layer.router) if part is not None)
-        for module in {model, found.stack, *parts}:
-            self._undo.append(override(module, "_replicate_for_data_parallel", _rebinding))
+        parts = (part for layer in stack.layers for part in (layer.experts, layer.router) if part is not None)
+        for module in {model, stack.module, *parts}:
+            self._undo.append(override(module, "_replicate_for_data_parallel", _rebind_methods))
 
     def remove(self) -> None:
         while self._undo:
@@ -78,10 +78,10 @@ class TransformersHook:
         self.recorder.close()
 
     def _around_step(self, original: Method) -> Method:
-        def forward(stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             # A copy of the model is not watched, and an exported graph has to run without moescope.
-            if stack is not self.found.stack or torch.compiler.is_exporting() or _is_tracing():
-                return original(stack, *args, **kwargs)
+            if module is not self.stack.module or torch.compiler.is_exporting() or _is_tracing():
+                return original(module, *args, **kwargs)
             compiling = torch.compiler.is_compiling()
             step = batch = None
             try:
@@ -91,13 +91,13 @@ class TransformersHook:
             except Exception as error:
                 self.recorder.fail(error)
             if batch is None or not (step or compiling):
-                return original(stack, *args, **kwargs)
-            current, layers = self._pass, len(self.found.layers)
+                return original(module, *args, **kwargs)
+            current, layers = self._routes, len(self.stack.layers)
             ids = current.ids = [None] * layers
             logits = current.logits = [None] * layers if step is None or step.sample else None
             current.rows = step.sample.rows if step and step.sample and step.sample.rows.step > 1 else _ALL
             try:
-                output = original(stack, *args, **kwargs)
+                output = original(module, *args, **kwargs)
             finally:
                 current.ids = current.logits = None
             if step is None:
@@ -111,10 +111,10 @@ class TransformersHook:
     def _batch(self, arguments: dict[str, Any]) -> tuple[int, int, torch.Tensor | None, torch.Tensor | None] | None:
         """The call's tokens, phase, real rows and token ids."""
         inputs = arguments.get("input_ids")
-        given = arguments.get("inputs_embeds") if inputs is None else inputs
-        if given is None or given.ndim < 2:  # The model will refuse it.
+        source = arguments.get("inputs_embeds") if inputs is None else inputs
+        if source is None or source.ndim < 2:  # The model will refuse it.
             return None
-        batch, length = given.shape[:2]
+        batch, length = source.shape[:2]
         longest, valid = length, self._padding.real(arguments.get("attention_mask"), batch, length)
         if batch == 1 and (ends := arguments.get("cu_seq_lens_q")) is not None:  # Requests packed into one row.
             longest, valid = arguments.get("max_length_q", length), torch.arange(length, device=ends.device) < ends[-1]
@@ -154,7 +154,7 @@ def _counting_device(devices: set[torch.device]) -> torch.device:
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
-def _rebinding(original: Method) -> Method:
+def _rebind_methods(original: Method) -> Method:
     """nn.DataParallel copies a module's attributes as they are, which would make each replica run the original."""
 
     def replicate(module: nn.Module) -> nn.Module:
@@ -167,7 +167,7 @@ def _rebinding(original: Method) -> Method:
     return replicate
 
 
-def _keep_ids(current: _Pass, row: int) -> Callable[[Method], Method]:
+def _keep_ids(current: _ThreadRoutes, row: int) -> Callable[[Method], Method]:
     def wrap(original: Method) -> Method:
         def forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
             ids = current.ids
@@ -180,7 +180,7 @@ def _keep_ids(current: _Pass, row: int) -> Callable[[Method], Method]:
     return wrap
 
 
-def _keep_logits(current: _Pass, row: int, position: int) -> Callable[[Method], Method]:
+def _keep_logits(current: _ThreadRoutes, row: int, position: int) -> Callable[[Method], Method]:
     def wrap(original: Method) -> Method:
         def forward(router: nn.Module, *args: Any, **kwargs: Any) -> Any:
             outputs = original(router, *args, **kwargs)
@@ -199,7 +199,7 @@ def _keep_logits(current: _Pass, row: int, position: int) -> Callable[[Method], 
 
 
 _KEYS = itertools.count()
-_WATCHES: weakref.WeakValueDictionary[int, TransformersHook] = weakref.WeakValueDictionary()
+_HOOKS: weakref.WeakValueDictionary[int, TransformersHook] = weakref.WeakValueDictionary()
 
 
 # Under torch.compile the step ends in an opaque operator, which needs no graph break. The tag keeps it out of CUDA
@@ -215,12 +215,12 @@ def _end_compiled(
     valid: torch.Tensor | None,
     inputs: torch.Tensor | None,
 ) -> None:
-    if (watch := _WATCHES.get(key)) is None:
+    if (hook := _HOOKS.get(key)) is None:
         return
     try:
-        if step := watch._begin(tokens, timed=False):
+        if step := hook._begin(tokens, timed=False):
             sample = step.sample
             rows = [None if layer is None else layer[sample.rows] for layer in logits] if sample else None
-            watch._end(step, ids, rows, tokens, phase, valid, inputs)
+            hook._end(step, ids, rows, tokens, phase, valid, inputs)
     except Exception as error:
-        watch.recorder.fail(error)
+        hook.recorder.fail(error)

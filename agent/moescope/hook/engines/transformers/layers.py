@@ -42,7 +42,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class RoutedStack:
-    stack: nn.Module  # the innermost model around the layers: one call of it is one step
+    module: nn.Module  # the innermost model around the layers: one call of it is one step
     layers: list[Layer]
     model: Model
 
@@ -59,7 +59,7 @@ def find_layers(model: nn.Module) -> RoutedStack:
     stacks: dict[str, list[Layer]] = {}
     probes: dict[tuple[type, tuple[torch.Size, ...]], Probe | None] = {}
     for path, block in model.named_modules():
-        experts = block._modules.get("experts") or next(filter(_is_seam, block.children()), None)
+        experts = block._modules.get("experts") or next(filter(_takes_chosen_ids, block.children()), None)
         if experts is None:
             continue
         router = next((child for name, child in block.named_children() if name in ("router", "gate")), None)
@@ -72,7 +72,9 @@ def find_layers(model: nn.Module) -> RoutedStack:
             probe = probes[key]
         layers = stacks.setdefault(_stack_path(model, path), [])
         numbers = re.findall(r"(?:^|\.)(\d+)(?=\.|$)", path)
-        layers.append(Layer(int(numbers[0]) if numbers else len(layers), experts, router, probe, _is_seam(experts)))
+        layers.append(
+            Layer(int(numbers[0]) if numbers else len(layers), experts, router, probe, _takes_chosen_ids(experts))
+        )
     if not stacks:
         raise MoescopeError(f"{kind} has no Mixture-of-Experts layers that moescope recognises")
     path, layers = max(stacks.items(), key=lambda stack: sum(layer.visible for layer in stack[1]))
@@ -85,10 +87,10 @@ def find_layers(model: nn.Module) -> RoutedStack:
         raise MoescopeError(f"{kind} is not supported: it has several sets of experts in one layer")
     stack = model.get_submodule(path)
     layers.sort(key=lambda layer: layer.number)
-    return RoutedStack(stack, layers, _facts(model, stack, layers))
+    return RoutedStack(stack, layers, _describe(model, stack, layers))
 
 
-def _is_seam(module: nn.Module) -> bool:
+def _takes_chosen_ids(module: nn.Module) -> bool:
     # `use_experts_implementation` leaves this attribute; quantised replacements keep at least the signature.
     return hasattr(module, "is_concatenated") or (
         hasattr(module, "num_experts")
@@ -102,7 +104,7 @@ def _stack_path(model: nn.Module, path: str) -> str:
     return path
 
 
-def _facts(model: nn.Module, stack: nn.Module, layers: list[Layer]) -> Model:
+def _describe(model: nn.Module, stack: nn.Module, layers: list[Layer]) -> Model:
     config: Any = getattr(stack, "config", None)
     visible = [layer for layer in layers if layer.visible]
     probes = [layer.probe for layer in visible if layer.probe]
@@ -134,7 +136,7 @@ def router_matrices(router: nn.Module) -> list[torch.Tensor]:
     return [weight for weight in router.parameters() if weight.ndim == 2 and min(weight.shape) > 1]
 
 
-class _Calls(TorchFunctionMode):
+class _CallLog(TorchFunctionMode):
     """Notes the names of the torch functions that are called."""
 
     def __init__(self) -> None:
@@ -155,8 +157,8 @@ def _probe(router: nn.Module, routed: int | None, tokens: tuple[int, ...]) -> Pr
             extras = list(inspect.signature(type(router).forward).parameters)[2:]
             biases = {name: torch.zeros(experts) for name in extras if "bias" in name}
             token_ids = {"input_ids": torch.zeros(1, 3, dtype=torch.long)} if "input_ids" in extras else {}
-            twin, states = _stand_in(router), _made_up((*tokens, hidden))
-            with _Calls() as calls:
+            twin, states = _cpu_twin(router), _random((*tokens, hidden))
+            with _CallLog() as calls:
                 outputs = type(router).forward(twin, states, **biases, **token_ids)
         tensors = [(at, output) for at, output in enumerate(outputs) if isinstance(output, torch.Tensor)]
         widths = (experts, routed)  # A router may score shared experts too, and keep their logits to itself.
@@ -170,12 +172,12 @@ def _probe(router: nn.Module, routed: int | None, tokens: tuple[int, ...]) -> Pr
         return None
 
 
-def _made_up(shape: tuple[int, ...]) -> torch.Tensor:
+def _random(shape: tuple[int, ...]) -> torch.Tensor:
     # Its own generator leaves the user's random numbers alone.
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.float32)
 
 
-def _stand_in(module: nn.Module) -> nn.Module:
+def _cpu_twin(module: nn.Module) -> nn.Module:
     """A copy with made-up weights and no hooks, whatever device the real one is on."""
     twin = copy.copy(module)
     vars(twin).pop("forward", None)
@@ -184,7 +186,7 @@ def _stand_in(module: nn.Module) -> nn.Module:
         return {
             name: None
             if t is None
-            else _made_up(t.shape)
+            else _random(t.shape)
             if t.is_floating_point()
             else torch.zeros(t.shape, dtype=t.dtype)
             for name, t in tensors.items()
@@ -194,7 +196,7 @@ def _stand_in(module: nn.Module) -> nn.Module:
         training=False,
         _parameters=like(module._parameters),
         _buffers=like(module._buffers),
-        _modules={name: child and _stand_in(child) for name, child in module._modules.items()},
+        _modules={name: child and _cpu_twin(child) for name, child in module._modules.items()},
         _forward_hooks={},
         _forward_pre_hooks={},
     )

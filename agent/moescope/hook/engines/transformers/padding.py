@@ -23,16 +23,16 @@ class Padding(threading.local):
         if not (isinstance(mask, torch.Tensor) and mask.ndim == 2):
             mask = self.mask
         real, finished = None, self.finished
-        if mask is not None and mask.shape[0] == batch and mask.shape[1] >= length and not _seen_to_be(mask, True):
+        if mask is not None and mask.shape[0] == batch and mask.shape[1] >= length and not _known_to_be_all(mask, True):
             real = mask[:, mask.shape[1] - length :] != 0
         # Beam search and assisted decoding judge other rows than the model's.
-        if finished is not None and 1 < batch == finished.shape[0] and not _seen_to_be(finished, False):
+        if finished is not None and 1 < batch == finished.shape[0] and not _known_to_be_all(finished, False):
             running = ~finished[:, None]
             real = running.expand(batch, length) if real is None else real & running
         return None if real is None else real.flatten()
 
 
-def _seen_to_be(flags: torch.Tensor, value: bool) -> bool:
+def _known_to_be_all(flags: torch.Tensor, value: bool) -> bool:
     """Whether all flags have this value, where looking is free: on a GPU it would wait for the device."""
     return flags.is_cpu and not torch.compiler.is_compiling() and flags.count_nonzero().item() == value * flags.numel()
 

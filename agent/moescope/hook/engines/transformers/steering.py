@@ -26,53 +26,53 @@ from moescope.routing.actions import ROUTER_ACTIONS
 from moescope.routing.tuning import Tuning
 
 _PRODUCTS = (nn.functional.linear, torch.mm, torch.matmul, Tensor.matmul)
-_NO_ORDER = "transformers has no scheduler that could switch its tensor-parallel ranks on the same step"
+_NO_SCHEDULER = "transformers has no scheduler that could switch its tensor-parallel ranks on the same step"
 
 
-class _Logits(TorchFunctionMode):
+class _SubstituteLogits(TorchFunctionMode):
     """Passes the result of the product with an [E, hidden] matrix through `change`."""
 
-    def __init__(self, matrix: torch.Size, change: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, matrix: torch.Size, substitute: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self._matrix, self._change = matrix, change
+        self._matrix, self._substitute = matrix, substitute
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in _PRODUCTS and result.shape[-1] == self._matrix[0] and args[0].shape[-1] == self._matrix[1]:
-            return self._change(result)
+            return self._substitute(result)
         return result
 
 
 class TransformersSteering(Steering):
     """Make it before the TransformersHook, so that the hook sees the logits as this hands them on."""
 
-    def __init__(self, found: RoutedStack) -> None:
-        super().__init__(found.model, next(_devices(found.stack), torch.device("cpu")), self.select, graphs=False)
-        self._found = found
+    def __init__(self, stack: RoutedStack) -> None:
+        super().__init__(stack.model, next(_devices(stack.module), torch.device("cpu")), self.select, graphs=False)
+        self._stack = stack
         self._originals: dict[int, Method] = {}
         self._undo = [
             override(
                 layer.router, "forward", partial(self._around, row, layer, router_matrices(layer.router)[-1].shape)
             )
-            for row, layer in enumerate(found.layers)
+            for row, layer in enumerate(stack.layers)
             if layer.router is not None and router_matrices(layer.router)
         ]
 
-    def follow_schedule(self, watch: TransformersHook, setters: Mapping[str, Setter]) -> None:
+    def follow_schedule(self, hook: TransformersHook, setters: Mapping[str, Setter]) -> None:
         """From now on, the agent's orders are applied before each step."""
-        identity = watch.recorder.identity
-        refusals = dict.fromkeys(ROUTER_ACTIONS, _NO_ORDER) if identity.ranks > 1 else None
-        tuner = Tuner(watch.recorder, self, select=self.select, setters=setters, refusals=refusals)
-        inbox = ScheduleReader(watch.recorder.folder, tuner.address)
+        identity = hook.recorder.identity
+        refusals = dict.fromkeys(ROUTER_ACTIONS, _NO_SCHEDULER) if identity.ranks > 1 else None
+        tuner = Tuner(hook.recorder, self, select=self.select, setters=setters, refusals=refusals)
+        reader = ScheduleReader(hook.recorder.folder, tuner.address)
         lock = threading.Lock()
 
         def before_step() -> None:
             with lock:
-                if (update := inbox.poll()) is not None:
+                if (update := reader.poll()) is not None:
                     tuner.apply(update)
 
-        watch.before_step.insert(0, before_step)
-        self._undo.append(inbox.close)
+        hook.before_step.insert(0, before_step)
+        self._undo.append(reader.close)
 
     def remove(self) -> None:
         super().prepare(Tuning())()  # A wrapper that another library has wrapped since stays in place.
@@ -88,9 +88,9 @@ class TransformersSteering(Steering):
     @torch.no_grad()
     def select(self, row: int, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Calls the router on one made-up token, and gives it `logits` in place of that token's."""
-        layer, replaced = self._found.layers[row], []
+        layer, replaced = self._stack.layers[row], []
 
-        def change(own: Tensor) -> Tensor:
+        def substitute(own: Tensor) -> Tensor:
             replaced.append(True)
             wide = nn.functional.pad(logits.to(own), (0, own.shape[-1] - logits.shape[-1]))
             return wide.view(*own.shape[:-2], *wide.shape)
@@ -103,9 +103,9 @@ class TransformersSteering(Steering):
             for shape in ((1,), (1, 1)):  # Some routers want a batch dimension.
                 hidden = torch.ones(*shape, first.shape[1], device=device, dtype=first.dtype)
                 try:
-                    with _Logits(last.shape, change):
+                    with _SubstituteLogits(last.shape, substitute):
                         outputs = self._originals[row](layer.router, hidden, **extras)
-                    weights, ids = (outputs[at].reshape(len(logits), -1) for at in choice(outputs))
+                    weights, ids = (outputs[at].reshape(len(logits), -1) for at in choice_positions(outputs))
                 except Exception as error:
                     cause = f"{type(error).__name__}: {error}"
                 else:
@@ -117,7 +117,7 @@ class TransformersSteering(Steering):
         """The router's other arguments: a correction bias that its block holds, or the token ids of a hash router."""
         if not (names := list(inspect.signature(type(router).forward).parameters)[2:]):
             return {}
-        block = next(module for module in self._found.stack.modules() if router in module._modules.values())
+        block = next(module for module in self._stack.module.modules() if router in module._modules.values())
         extras = {name: getattr(block, name) for name in names if hasattr(block, name)}
         return extras | {
             name: torch.zeros(tokens, dtype=torch.long, device=device) for name in {"input_ids"} & {*names}
@@ -132,17 +132,17 @@ class TransformersSteering(Steering):
                 return original(router, *args, **kwargs)
             shaped: list[Tensor] = []
 
-            def change(logits: Tensor) -> Tensor:
+            def substitute(logits: Tensor) -> Tensor:
                 shaped.extend(self.shape(row, logits))
                 return shaped[-1]
 
-            with _Logits(matrix, change):
+            with _SubstituteLogits(matrix, substitute):
                 outputs = original(router, *args, **kwargs)
             if "bias" not in running[row] or not shaped:
                 return outputs
             outputs = list(outputs)
             tempered, biased = (logits.reshape(-1, matrix[0]) for logits in shaped[-2:])
-            at, ids_at = choice(outputs)
+            at, ids_at = choice_positions(outputs)
             weights, ids = (outputs[each].reshape(len(biased), -1) for each in (at, ids_at))
             outputs[at] = self.reweigh(row, weights, ids, tempered, biased).view_as(outputs[at])
             if layer.probe is not None:  # Entropy is of the logits that weigh, not of those that choose.
@@ -154,7 +154,7 @@ class TransformersSteering(Steering):
         return forward
 
 
-def choice(outputs: Any) -> tuple[int, int]:
+def choice_positions(outputs: Any) -> tuple[int, int]:
     """Where the weights and the ids are among a router's outputs. Logits of the same shape come first."""
     tensors = [(at, output) for at, output in enumerate(outputs) if isinstance(output, Tensor)]
     ids_at, ids = next((at, output) for at, output in tensors if not output.is_floating_point())

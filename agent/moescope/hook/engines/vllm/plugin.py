@@ -14,7 +14,7 @@ import moescope
 from moescope.exchange.rank import Identity
 from moescope.hook.engines.vllm.layers import VllmLayer, describe, find_layers
 from moescope.hook.engines.vllm.ranks import VllmRank, follow_placement, label
-from moescope.hook.engines.vllm.steering import arm, carry_updates, update_of
+from moescope.hook.engines.vllm.steering import carry_updates, make_tuner, update_of
 from moescope.hook.engines.vllm.taps import FUSED, Tap, hook_layer, make_tap, slow_kernels
 from moescope.hook.facts import gpu_uuids
 from moescope.hook.override import Method, override
@@ -79,12 +79,16 @@ class VllmHook:
         config, runners = worker.vllm_config, [layer.runner for layer in layers if layer.runner]
         self._parallel = parallel = config.parallel_config
         moe = runners[0].moe_config.moe_parallel_config if runners else None
-        self._position = at = VllmRank.of(parallel, worker.rank, moe)
+        self._position = position = VllmRank.of(parallel, worker.rank, moe)
         model = describe(
-            worker.get_model(), config.model_config, layers, first=at.stage == 0, last=at.stage == at.stages - 1
+            worker.get_model(),
+            config.model_config,
+            layers,
+            first=position.stage == 0,
+            last=position.stage == position.stages - 1,
         )
         engine, gpus = label(parallel), gpu_uuids([worker.device])
-        identity = Identity(model, "vllm", engine, vllm.__version__, at.rank, at.ranks, at.home, gpus)
+        identity = Identity(model, "vllm", engine, vllm.__version__, position.rank, position.ranks, position.home, gpus)
         self.recorder = Recorder(identity, worker.device, remedy=FUSED)
         self._staging: Staging | None = None
         self._tuner: Tuner | None = None
@@ -102,17 +106,17 @@ class VllmHook:
             self.recorder.fail(error)
 
     def _hook_layers(self, layers: list[VllmLayer], config: Any, device: torch.device) -> None:
-        compilation, recorder, at = config.compilation_config, self.recorder, self._position
+        compilation, recorder, position = config.compilation_config, self.recorder, self._position
         replayed = bool(compilation.mode or compilation.cudagraph_mode)
-        tuner, steering = arm(recorder, layers, config, device, graphs=replayed)
+        tuner, steering = make_tuner(recorder, layers, config, device, graphs=replayed)
         taps: list[Tap | None] = [None] * len(layers)
-        if at.owns_tokens:
+        if position.owns_tokens:
             most = max(config.scheduler_config.max_num_batched_tokens, compilation.max_cudagraph_capture_size or 0)
             self._staging = Staging(recorder, most, device, replayed=replayed)
             if self._parallel.prefill_context_parallel_size > 1:
                 recorder.unseen([layer.number for layer in layers], CONTEXT_PARALLEL)
             else:
-                taps = [make_tap(self._staging, row, at, config, recorder.fail) for row in range(len(layers))]
+                taps = [make_tap(self._staging, row, position, config, recorder.fail) for row in range(len(layers))]
         reached = [hook_layer(layer, row, taps[row], steering, config) for row, layer in enumerate(layers)]
         unseen = [layer for layer, tap, seen in zip(layers, taps, reached, strict=True) if tap and not seen]
         fused = all(layer.source or (layer.runner and layer.runner.is_monolithic) for layer in unseen)

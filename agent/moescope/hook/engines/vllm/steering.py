@@ -46,8 +46,8 @@ def carry_updates() -> None:
         original(self, *args, **kwargs)
         try:
             config = self.vllm_config
-            inbox = ScheduleReader(Folder.at(), _address(config), since=since)
-            override(self, "schedule", functools.partial(_with_updates, inbox, not _shares_no_order(config)))
+            reader = ScheduleReader(Folder.at(), _address(config), since=since)
+            override(self, "schedule", functools.partial(_with_updates, reader, not _has_several_schedulers(config)))
         except Exception:
             log.warning("moescope: this vLLM cannot be steered or paused", exc_info=True)
 
@@ -58,9 +58,9 @@ def update_of(scheduler_output: Any) -> TuningUpdate | None:
     return getattr(scheduler_output, "moescope_update", None)
 
 
-def _with_updates(inbox: ScheduleReader, steerable: bool, original: Method) -> Method:
+def _with_updates(reader: ScheduleReader, steerable: bool, original: Method) -> Method:
     def schedule(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        update = inbox.poll()
+        update = reader.poll()
         if update is None:
             return original(scheduler, *args, **kwargs)
         if update.reroutes and steerable and armed():
@@ -94,7 +94,7 @@ def _forget_prefixes(scheduler: Any) -> None:
         request.update_block_hashes()
 
 
-def arm(
+def make_tuner(
     recorder: Recorder, layers: list[VllmLayer], config: Any, device: torch.device, *, graphs: bool
 ) -> tuple[Tuner, Steering | None]:
     """A worker's tuner, and the steering that its layers are to apply, if any. Call it before they are wrapped."""
@@ -127,14 +127,14 @@ def _address(config: Any) -> str:
 def _refusals(layers: list[VllmLayer], config: Any) -> dict[str, str]:
     if not all(layer.runner and _is_standard(layer.runner.router) for layer in layers):
         return dict.fromkeys((*ROUTER_ACTIONS, "dry_run"), _OWN_ROUTING)
-    if _shares_no_order(config):
+    if _has_several_schedulers(config):
         return dict.fromkeys(ROUTER_ACTIONS, _SCHEDULERS)
     if config.kernel_config.monokernel:
         return dict.fromkeys(ROUTER_ACTIONS, _MONOKERNEL)
     return {"bias": _MONOLITHIC} if any(layer.runner.is_monolithic for layer in layers) else {}
 
 
-def _shares_no_order(config: Any) -> bool:
+def _has_several_schedulers(config: Any) -> bool:
     parallel = config.parallel_config
     launched = parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
     return bool(launched or parallel.data_parallel_size > 1 or parallel.enable_elastic_ep)
