@@ -33,6 +33,17 @@ def test_ids_out_of_range_are_discarded(folder, tokens):
     assert totals.tokens.tolist() == [tokens - 1, tokens]
 
 
+def test_the_guard_stops_the_recording_on_an_error_and_lets_an_interrupt_through(folder):
+    recorder = Recorder(identity(), CPU, folder)
+    with pytest.raises(KeyboardInterrupt), recorder.guard:
+        raise KeyboardInterrupt
+    assert recorder.begin(1) is not None
+    with recorder.guard:
+        raise ValueError("odd")
+    assert recorder.begin(1) is None and recorder.reports.error == "ValueError: odd"
+    recorder.close()
+
+
 def test_a_full_ring_loses_detail_and_no_count(folder):
     recorder, ids = Recorder(identity(), CPU, folder), torch.randint(8, (1000, 2, 3, 2))
     with recorder._publisher._busy:  # The thread is kept from emptying the ring.

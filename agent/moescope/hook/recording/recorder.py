@@ -40,6 +40,24 @@ class Step:
     started: float | torch.cuda.Event | None
 
 
+@dataclass(frozen=True, slots=True)
+class Guard:
+    """`with recorder.guard:` keeps an error in its block from the engine, and stops the recording instead."""
+
+    # Code that torch.compile traces, which includes all that runs in a layer of vLLM or SGLang, has a plain `try`
+    # instead: that costs nothing, and does not depend on which context managers a version of Dynamo can trace.
+    fail: Callable[[Exception], None]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is None or not isinstance(error, Exception):
+            return False
+        self.fail(error)
+        return True
+
+
 class Recorder:
     """Counts one rank's routes. An adapter calls `begin` and `end` around each forward pass, outside any graph.
 
@@ -65,6 +83,7 @@ class Recorder:
         self.identity = identity
         self.folder = folder or Folder.at()
         self.paused = False
+        self.guard = Guard(self.fail)
         # While it is set, every step is sampled, and it gets the logits and which of their rows are real.
         self.tap: Callable[[Layers, torch.Tensor | None], None] | None = None
         self._remedy = remedy
@@ -87,7 +106,7 @@ class Recorder:
         """Starts a pass over `tokens` rows. None means: record nothing. One rank per scheduler should be `timed`."""
         if self._stopped or self.paused:
             return None
-        try:
+        with self.guard:
             if self._forked:
                 self._forked = False
                 self._start(self._ring.device)
@@ -98,9 +117,7 @@ class Recorder:
                 with self._lock:  # Now, or the publisher would take a long step before its time is known.
                     self._resolve_timers()
             return Step(self._sampler.pick(tokens, always=self.tap is not None), self._now() if timed else None)
-        except Exception as error:
-            self.fail(error)
-            return None
+        return None
 
     def end(
         self,
@@ -121,33 +138,30 @@ class Recorder:
         valid [T]: False for padding. scheduled: this rank's tokens by the engine's count; by default, those seen.
         inputs [T]: token ids, which never leave the process. dropped [L]: routes. cache [4, L]: see ring.SlotInfo.
         """
-        try:
-            with self._lock, torch.inference_mode():
-                info = SlotInfo(phase, scheduled, 1, self._placement, cache)
-                self._time(step, info)
-                device = self._ring.device
+        with self.guard, self._lock, torch.inference_mode():
+            info = SlotInfo(phase, scheduled, 1, self._placement, cache)
+            self._time(step, info)
+            device = self._ring.device
+            if valid is not None:
+                valid = valid.to(device, non_blocking=self._cuda)
+            info.top_k = self._counter.add(ids, valid)
+            if dropped is not None:
+                self._ring.counts[:, DROPPED] += dropped
+            examined = None
+            if step.sample is not None and logits is not None:
+                real = None if valid is None else valid[step.sample.rows]
+                examined = self._examine(logits, real)
+                if tap := self.tap:
+                    tap(logits, real)
+                info.weight = 0.0 if examined is None else step.sample.weight
+            if inputs is not None:
                 if valid is not None:
-                    valid = valid.to(device, non_blocking=self._cuda)
-                info.top_k = self._counter.add(ids, valid)
-                if dropped is not None:
-                    self._ring.counts[:, DROPPED] += dropped
-                examined = None
-                if step.sample is not None and logits is not None:
-                    real = None if valid is None else valid[step.sample.rows]
-                    examined = self._examine(logits, real)
-                    if tap := self.tap:
-                        tap(logits, real)
-                    info.weight = 0.0 if examined is None else step.sample.weight
-                if inputs is not None:
-                    if valid is not None:
-                        inputs = torch.where(valid, inputs.to(device, non_blocking=self._cuda), -1)
-                    if inputs.shape[0] > INPUT_TOKENS:
-                        inputs = inputs[:: -(-inputs.shape[0] // INPUT_TOKENS)].contiguous()
-                self._ring.push(info, examined, inputs)
-                if len(self._ring) == self._ring.size // 2:
-                    self._publisher.wake()
-        except Exception as error:
-            self.fail(error)
+                    inputs = torch.where(valid, inputs.to(device, non_blocking=self._cuda), -1)
+                if inputs.shape[0] > INPUT_TOKENS:
+                    inputs = inputs[:: -(-inputs.shape[0] // INPUT_TOKENS)].contiguous()
+            self._ring.push(info, examined, inputs)
+            if len(self._ring) == self._ring.size // 2:
+                self._publisher.wake()
 
     def place(self, placement: Placement) -> None:
         """Tells where the experts are from the next step on."""

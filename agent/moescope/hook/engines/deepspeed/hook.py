@@ -109,15 +109,13 @@ class DeepSpeedHook:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, first_input: Tensor | None) -> _OpenStep | None:
-        try:
+        with self.recorder.guard:
             if update := self._reader.poll():
                 self._tuner.apply(update)
             tokens = self._tokens if first_input is None else _token_shape(first_input).numel()
             step = self.recorder.begin(tokens) if self.stack.copy == 0 else None
             return None if step is None else _OpenStep(step, {})
-        except Exception as error:
-            self.recorder.fail(error)
-            return None
+        return None
 
     def _around_gate(self, row: int) -> Any:
         def wrap(original: Method) -> Method:
@@ -134,7 +132,7 @@ class DeepSpeedHook:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _keep(self, current: _OpenStep, row: int, gate: Any, hidden: Tensor, output: Any) -> None:
-        try:
+        with self.recorder.guard:
             self._tokens = tokens = len(hidden)
             # The sparse form has ids [k, T] with the dropped ones erased; the dense form has a mask [T, E, capacity].
             chosen, kept = output[-1], (output[3] >= 0 if len(output) == 7 else output[2]).sum()
@@ -146,12 +144,10 @@ class DeepSpeedHook:
                 # The gate keeps its logits to itself, so those of the few sampled rows are worked out again.
                 logits = nn.functional.linear(hidden[sample.rows].detach().float(), gate.wg.weight.detach().float())
             current.layers[row] = _GateResult(tokens, chosen, kept, logits)
-        except Exception as error:
-            self.recorder.fail(error)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self, current: _OpenStep, first_input: Tensor | None) -> None:
-        try:
+        with self.recorder.guard:
             if (first := next(iter(current.layers.values()), None)) is None:
                 return
             self.recorder.move(first.chosen.device)
@@ -167,8 +163,6 @@ class DeepSpeedHook:
             phase = DECODE if first_input is not None and _token_shape(first_input)[1:] == (1,) else PREFILL
             inputs = None if first_input is None or first_input.is_floating_point() else first_input.flatten()
             self.recorder.end(current.step, phase, ids, logits, inputs=inputs, dropped=dropped)
-        except Exception as error:
-            self.recorder.fail(error)
 
 
 def _token_shape(first_input: Tensor) -> torch.Size:

@@ -54,7 +54,7 @@ class SglangHook:
             rows = list(run)
             self._gapped += [slice(rows[0], rows[-1] + 1)] if gap else []
         self._warm_up: str | None = "" if get_serving().skip_server_warmup else None
-        try:
+        with self.recorder.guard:
             self._follow_placement()
             if at.owns_tokens:
                 captured = get_exec().graph.cuda_graph_config.prefill.bs or ()
@@ -66,8 +66,6 @@ class SglangHook:
                 if layer.router is not None:  # A draft model's routers get no mark.
                     (layer.config or layer.router).moescope_row = row
             self.steering = SglangSteering(runner, layers, self.recorder, device)
-        except Exception as error:
-            self.recorder.fail(error)
 
     def tap(self, row: int, ids: torch.Tensor, logits: torch.Tensor | None) -> None:
         """It may run inside a graph."""
@@ -89,7 +87,7 @@ class SglangHook:
 
     def begin(self, batch: Any) -> tuple[Step, int, int, torch.Tensor | None] | None:
         """The step, its phase, its tokens and their ids, read before SGLang pads the ForwardBatch in place."""
-        try:
+        with self.recorder.guard:
             self._follow_placement()
             mode, tokens = batch.forward_mode, batch.global_num_token_non_padded_cpu
             if self._rows is None or mode.is_idle() or not tokens or self._only_probes(batch.rids):
@@ -103,12 +101,10 @@ class SglangHook:
             self._rows.staging = staging
             phase = MIXED if mode.is_mixed() else DECODE if mode.is_decode() or mode.is_target_verify() else PREFILL
             return (step, phase, tokens, batch.input_ids)
-        except Exception as error:
-            self.recorder.fail(error)
-            return None
+        return None
 
     def end(self, step: Step, phase: int, tokens: int, inputs: torch.Tensor | None) -> None:
-        try:
+        with self.recorder.guard:
             assert self._rows is not None
             staging, self._rows.staging = self._rows.staging, self._staging
             share, counted, sampled = self._rows.end(tokens)
@@ -120,8 +116,6 @@ class SglangHook:
             inputs = None if inputs is None else inputs[share.start : share.stop]
             staging.end(step, phase, counted, sampled, scheduled=len(share), inputs=inputs)
             self._follow_placement()
-        except Exception as error:
-            self.recorder.fail(error)
 
     def _only_probes(self, requests: list[str] | None) -> bool:
         """An idle server answers each health probe with the same token, which would look like a collapsed router."""

@@ -115,13 +115,16 @@ def _move_experts(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _start(original: Original, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     if _hook and _hook.steering:
-        _guarded(_hook.steering.start, _STARTED)
+        with _hook.recorder.guard:
+            _hook.steering.start(_STARTED)
     return result
 
 
 def _broadcast(original: Original, receiver: Any, recv_reqs: Any, local_reqs: Any = None) -> Any:
-    if _hook and _hook.steering and (update := _guarded(_hook.steering.outgoing)):
-        local_reqs = [*(local_reqs or ()), update]
+    if _hook and _hook.steering:
+        with _hook.recorder.guard:
+            if update := _hook.steering.outgoing():
+                local_reqs = [*(local_reqs or ()), update]
     return original(receiver, recv_reqs, local_reqs)
 
 
@@ -129,13 +132,15 @@ def _process(original: Original, scheduler: Any, recv_req: Any, *args: Any, **kw
     if not isinstance(recv_req, TuningUpdate):
         return original(scheduler, recv_req, *args, **kwargs)
     if _hook and _hook.steering:
-        _guarded(_hook.steering.apply, recv_req)
+        with _hook.recorder.guard:
+            _hook.steering.apply(recv_req)
     return None
 
 
 def _generate(original: Original, scheduler: Any, recv_req: Any, *args: Any, **kwargs: Any) -> Any:
     if _hook:
-        _guarded(_hook.admit, recv_req)
+        with _hook.recorder.guard:
+            _hook.admit(recv_req)
     if not (_hook and _hook.steering and _hook.steering.namespace):
         return original(scheduler, recv_req, *args, **kwargs)
     theirs = recv_req.extra_key
@@ -144,15 +149,6 @@ def _generate(original: Original, scheduler: Any, recv_req: Any, *args: Any, **k
         return original(scheduler, recv_req, *args, **kwargs)
     finally:
         recv_req.extra_key = theirs  # The same object goes on to the next pipeline stage.
-
-
-def _guarded(call: Original, *args: Any) -> Any:
-    try:
-        return call(*args)
-    except Exception as error:
-        if _hook:
-            _hook.recorder.fail(error)
-        return None
 
 
 HOOKS: dict[str, Original] = {

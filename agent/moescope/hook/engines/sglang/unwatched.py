@@ -46,9 +46,7 @@ class UnwatchedEngine:
         return cls(runner, recorder)
 
     def miss(self, batch: Any) -> None:
-        try:
+        with self.recorder.guard:
             tokens = len(batch.input_ids)
             if step := self.recorder.begin(tokens, timed=False):
                 self.recorder.end(step, MIXED, [None] * len(self.recorder.identity.model.layers), scheduled=tokens)
-        except Exception as error:
-            self.recorder.fail(error)

@@ -138,15 +138,12 @@ class TransformersHook:
         valid: torch.Tensor | None,
         inputs: torch.Tensor | None,
     ) -> None:
-        try:
+        with self.recorder.guard:
             if ids[0] is not None and ids[-1] is not None:
                 self.recorder.move(ids[0].device if ids[-1].is_cpu else ids[-1].device)
                 if ids[0].shape[:-1].numel() != tokens:  # The model added or merged tokens, so the mask does not fit.
                     valid = inputs = None
             cache = self.cache_counters() if self.cache_counters else None
-        except Exception as error:
-            self.recorder.fail(error)
-        else:
             self.recorder.end(step, phase, ids, logits, valid=valid, inputs=inputs, cache=cache)
 
 
@@ -217,10 +214,8 @@ def _end_compiled(
 ) -> None:
     if (hook := _HOOKS.get(key)) is None:
         return
-    try:
+    with hook.recorder.guard:
         if step := hook._begin(tokens, timed=False):
             sample = step.sample
             rows = [None if layer is None else layer[sample.rows] for layer in logits] if sample else None
             hook._end(step, ids, rows, tokens, phase, valid, inputs)
-    except Exception as error:
-        hook.recorder.fail(error)

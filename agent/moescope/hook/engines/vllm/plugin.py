@@ -94,7 +94,7 @@ class VllmHook:
         self._tuner: Tuner | None = None
         self._warm = False
         self._steps = 0
-        try:
+        with self.recorder.guard:
             _key_compiled_graphs()
             override(worker, "compile_or_warm_up_model", self._unrecorded)
             override(worker.model_runner, "execute_model", self._recorded)
@@ -102,8 +102,6 @@ class VllmHook:
             # Elastic scaling changes the devices under a running engine, so its placement is not followed.
             if len(runners) == len(layers) and not getattr(parallel, "enable_elastic_ep", False):
                 follow_placement(runners, getattr(worker.model_runner, "eplb_state", None), self.recorder.place)
-        except Exception as error:
-            self.recorder.fail(error)
 
     def _hook_layers(self, layers: list[VllmLayer], config: Any, device: torch.device) -> None:
         compilation, recorder, position = config.compilation_config, self.recorder, self._position
@@ -146,19 +144,17 @@ class VllmHook:
         return execute_model
 
     def _begin(self, scheduled: Any) -> Step | None:
-        try:
+        with self.recorder.guard:
             if (update := update_of(scheduled)) and self._tuner:
                 self._tuner.apply(update, self._steps)
             if tokens := scheduled.total_num_scheduled_tokens:
                 self._steps += 1
                 if self._staging is not None:
                     return self._staging.begin(tokens, timed=self._position.leads)
-        except Exception as error:
-            self.recorder.fail(error)
         return None
 
     def _end(self, step: Step, runner: Any) -> None:
-        try:
+        with self.recorder.guard:
             state = runner.execute_model_state
             if state is None or self._staging is None:  # The language model did not run.
                 return
@@ -172,8 +168,6 @@ class VllmHook:
             self._staging.end(
                 step, phase, tokens, len(sampled), start=sampled.start, scheduled=len(inputs), inputs=inputs
             )
-        except Exception as error:
-            self.recorder.fail(error)
 
 
 def _key_compiled_graphs() -> None:
