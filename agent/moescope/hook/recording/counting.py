@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -22,6 +23,14 @@ _CPU_CHUNK = 1 << 17  # so that the passes over them stay in the processor's cac
 _DEVICE_CHUNK = 1 << 22  # to bound the scratch memory of a long prompt
 
 Layers = torch.Tensor | Sequence[torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A step's routes, from an engine that counts them itself."""
+
+    chosen: torch.Tensor  # [L, E] before any drop
+    dropped: torch.Tensor  # [L]
 
 
 class RouteCounter:
@@ -45,6 +54,10 @@ class RouteCounter:
                 self._counts[:, EXPERTS] += sums
                 return top_k
         return self._by_layer(self._counts, ids, valid, guard=True)
+
+    def add_counts(self, counts: Counts) -> None:
+        self._counts[:, EXPERTS] += counts.chosen.int()
+        self._counts[:, DROPPED] += counts.dropped.int()
 
     def _by_layer(self, counts: torch.Tensor, ids: Layers, valid: torch.Tensor | None, *, guard: bool) -> Array:
         top_k = np.ones(len(ids), np.int64)

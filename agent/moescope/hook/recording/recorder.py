@@ -20,7 +20,7 @@ from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
 from moescope.exchange.reports import Reports, Unseen
 from moescope.hook.facts import gpu_uuids
-from moescope.hook.recording.counting import DROPPED, EXTRA_COLUMNS, Layers, RouteCounter
+from moescope.hook.recording.counting import EXTRA_COLUMNS, Counts, Layers, RouteCounter
 from moescope.hook.recording.entropy import Sample, Sampler, examine
 from moescope.hook.recording.publisher import Publisher
 from moescope.hook.recording.ring import INPUT_TOKENS, Ring, SlotInfo
@@ -123,30 +123,30 @@ class Recorder:
         self,
         step: Step,
         phase: int,
-        ids: Layers,
+        routes: Layers | Counts,
         logits: Layers | None = None,
         *,
         valid: torch.Tensor | None = None,
         scheduled: int | None = None,
         inputs: torch.Tensor | None = None,
-        dropped: torch.Tensor | None = None,
         cache: Array | None = None,
     ) -> None:
         """Records the pass. Tensors of L layers may also be sequences, with None for a layer that was not seen.
 
-        ids [L, T, k]: the experts chosen; a negative id is no route. logits [L, R, E]: the rows of `step.sample`.
+        routes: ids [L, T, k], where a negative one is no route, or Counts. logits [L, R, E]: the rows of `step.sample`.
         valid [T]: False for padding. scheduled: this rank's tokens by the engine's count; by default, those seen.
-        inputs [T]: token ids, which never leave the process. dropped [L]: routes. cache [4, L]: see ring.SlotInfo.
+        inputs [T]: token ids, which never leave the process. cache [4, L]: see ring.SlotInfo.
         """
         with self.guard, self._lock, torch.inference_mode():
-            info = SlotInfo(phase, scheduled, 1, self._placement, cache)
+            info = SlotInfo(phase, scheduled, self.identity.model.top_k, self._placement, cache)
             self._time(step, info)
             device = self._ring.device
             if valid is not None:
                 valid = valid.to(device, non_blocking=self._cuda)
-            info.top_k = self._counter.add(ids, valid)
-            if dropped is not None:
-                self._ring.counts[:, DROPPED] += dropped
+            if isinstance(routes, Counts):
+                self._counter.add_counts(routes)
+            else:
+                info.top_k = self._counter.add(routes, valid)
             examined = None
             if step.sample is not None and logits is not None:
                 real = None if valid is None else valid[step.sample.rows]

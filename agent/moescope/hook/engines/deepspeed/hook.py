@@ -16,6 +16,7 @@ from moescope.exchange.tuning import ScheduleReader
 from moescope.hook.engines.deepspeed.gates import GateStack
 from moescope.hook.facts import engine_label, gpu_uuids
 from moescope.hook.override import Method, override
+from moescope.hook.recording.counting import Counts
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.steering.tuner import Tuner
 from moescope.routing.actions import ROUTER_ACTIONS
@@ -34,7 +35,6 @@ NO_DROPS = "these gates have drop_tokens=False, so they have no capacity"
 class _GateResult(NamedTuple):
     """What one gate did in a step."""
 
-    tokens: int
     chosen: Tensor  # [E] routes, before any drop
     kept: Tensor  # [] routes dispatched
     logits: Tensor | None  # [R, E]
@@ -133,17 +133,16 @@ class DeepSpeedHook:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _keep(self, current: _OpenStep, row: int, gate: Any, hidden: Tensor, output: Any) -> None:
         with self.recorder.guard:
-            self._tokens = tokens = len(hidden)
+            self._tokens = len(hidden)
             # The sparse form has ids [k, T] with the dropped ones erased; the dense form has a mask [T, E, capacity].
             chosen, kept = output[-1], (output[3] >= 0 if len(output) == 7 else output[2]).sum()
             logits = None
             if (earlier := current.layers.get(row)) is not None:
-                tokens, chosen, kept = tokens + earlier.tokens, chosen + earlier.chosen, kept + earlier.kept
-                logits = earlier.logits
+                chosen, kept, logits = chosen + earlier.chosen, kept + earlier.kept, earlier.logits
             elif (sample := current.step.sample) is not None:
                 # The gate keeps its logits to itself, so those of the few sampled rows are worked out again.
                 logits = nn.functional.linear(hidden[sample.rows].detach().float(), gate.wg.weight.detach().float())
-            current.layers[row] = _GateResult(tokens, chosen, kept, logits)
+            current.layers[row] = _GateResult(chosen, kept, logits)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self, current: _OpenStep, first_input: Tensor | None) -> None:
@@ -151,27 +150,17 @@ class DeepSpeedHook:
             if (first := next(iter(current.layers.values()), None)) is None:
                 return
             self.recorder.move(first.chosen.device)
-            unseen = _GateResult(0, torch.zeros_like(first.chosen), torch.zeros_like(first.kept), None)
-            tokens, counts, kept, rows = zip(
-                *(current.layers.get(row, unseen) for row in range(len(self.stack.gates))), strict=True
-            )
-            chosen = torch.stack(counts)
-            ids = _ids_with_counts(chosen, max(tokens), self.stack.model.top_k)
-            dropped = (chosen.sum(1) - torch.stack(kept)).int()
+            unseen = _GateResult(torch.zeros_like(first.chosen), torch.zeros_like(first.kept), None)
+            results = [current.layers.get(row, unseen) for row in range(len(self.stack.gates))]
+            chosen = torch.stack([result.chosen for result in results])
+            counts = Counts(chosen, chosen.sum(1) - torch.stack([result.kept for result in results]))
             shape = None if first.logits is None else first.logits.shape
-            logits = [own if own is not None and own.shape == shape else None for own in rows]
+            logits = [own if own is not None and own.shape == shape else None for _, _, own in results]
             phase = DECODE if first_input is not None and _token_shape(first_input)[1:] == (1,) else PREFILL
             inputs = None if first_input is None or first_input.is_floating_point() else first_input.flatten()
-            self.recorder.end(current.step, phase, ids, logits, inputs=inputs, dropped=dropped)
+            self.recorder.end(current.step, phase, counts, logits, inputs=inputs)
 
 
 def _token_shape(first_input: Tensor) -> torch.Size:
     """Of a model's first input, which is token ids or their vectors."""
     return first_input.shape[:-1] if first_input.is_floating_point() else first_input.shape
-
-
-def _ids_with_counts(counts: Tensor, tokens: int, top_k: int) -> Tensor:
-    """Ids [L, T, k] with these counts [L, E], and -1 for the rest. `repeat_interleave` would wait for the device."""
-    routes = torch.arange(tokens * top_k, device=counts.device).repeat(len(counts), 1)
-    ids = torch.searchsorted(counts.cumsum(1), routes, right=True)
-    return ids.masked_fill_(ids == counts.shape[1], -1).view(len(counts), tokens, top_k)
