@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import os
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
 
@@ -27,13 +26,11 @@ _HANDLES: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary
 class Handle:
     """The hook on one model."""
 
-    def __init__(
-        self, hook: TransformersHook | DeepSpeedHook, remove: Callable[[], None], cache: ExpertCache | None = None
-    ) -> None:
+    def __init__(self, hook: TransformersHook | DeepSpeedHook, undo: ExitStack, cache: ExpertCache | None) -> None:
         self.hook = hook
         self.cache = cache
-        self.explicit = True
-        self._remove = remove
+        self.explicit = True  # False if `moescope run` attached it, rather than the program
+        self._undo = undo
         vars(hook)["handle"] = self
         weakref.finalize(hook, hook.recorder.abandon).atexit = False
 
@@ -45,7 +42,7 @@ class Handle:
         """Publishes what is left and restores the model."""
         if _HANDLES.get(id(self.hook.stack.module)) is self:
             del _HANDLES[id(self.hook.stack.module)]
-            self._remove()
+            self._undo.close()
 
     def __enter__(self) -> Self:
         return self
@@ -101,21 +98,19 @@ def free_dropped_models() -> None:
 def _install(
     model: nn.Module, stack: RoutedStack | GateStack, folder: Folder, cache_size: int | None, cache_max: int | None
 ) -> Handle:
-    if isinstance(stack, GateStack):
-        if cache_size is not None:
-            raise MoescopeError("the expert cache is for transformers models, not DeepSpeed's layers")
-        gates = DeepSpeedHook(stack, folder)
-        return Handle(gates, gates.remove)
     with ExitStack() as undo:  # A part that fails takes the earlier ones with it.
+        if isinstance(stack, GateStack):
+            if cache_size is not None:
+                raise MoescopeError("the expert cache is for transformers models, not DeepSpeed's layers")
+            return Handle(DeepSpeedHook(stack, folder, undo), undo.pop_all(), None)
         if cache := ExpertCache.if_configured(stack, cache_size, cache_max):
             undo.callback(cache.remove)
         steering = TransformersSteering(stack)
         undo.callback(steering.remove)
-        hook = TransformersHook(model, stack, folder)
-        undo.callback(hook.remove)
+        hook = TransformersHook(model, stack, folder, undo)
         if cache:
             cache.publish_through(hook)
         steering.follow_schedule(
             hook, {"cache_size": lambda size: cache.resize(size or cache.initial)} if cache else {}
         )
-        return Handle(hook, undo.pop_all().close, cache)
+        return Handle(hook, undo.pop_all(), cache)

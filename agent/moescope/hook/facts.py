@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
-from moescope.exchange.rank import as_label
+from moescope.exchange.rank import Identity, as_label
+from moescope.routing.model import Model
 
 _DIGEST_VALUES = 1 << 16
 
@@ -30,6 +33,12 @@ def gpu_uuids(devices: Iterable[torch.device]) -> tuple[str, ...]:
     """NVML's names for the GPUs among `devices`."""
     gpus = {device for device in devices if device.type == "cuda"}
     return tuple(sorted(f"GPU-{torch.cuda.get_device_properties(gpu).uuid}" for gpu in gpus))
+
+
+def identify(model: Model, kind: str, devices: Iterable[torch.device], label: str = "", **position: Any) -> Identity:
+    """A rank of the engine whose package is named `kind`. `position` holds Identity's `rank`, `ranks` and `home`."""
+    version = getattr(sys.modules.get(kind), "__version__", "")
+    return Identity(model, kind, label or engine_label(kind), version, gpus=gpu_uuids(devices), **position)
 
 
 def engine_label(default: str) -> str:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -130,16 +131,15 @@ class ExpertCache:
         self._lock = threading.RLock()  # The layers share one scratch slot.
         self._reports = Reports()
         self._reported = 0.0
-        self._undo: list[Callable[[], None]] = []
+        self._removed = False
         mappings, scratch = file_mappings(), Scratch()
-        try:
+        with ExitStack() as undo:
             for layer in self._layers:
-                self._undo += [layer.restore, override(layer.module, "forward", partial(self._around, layer))]
+                undo.callback(layer.restore)
+                override(layer.module, "forward", partial(self._around, layer), undo)
                 layer.park(mappings, scratch)
                 layer.resize(size)
-        except BaseException:
-            self.remove()
-            raise
+            self._undo = undo.pop_all()
         trim_heap()
         self.counters()  # The first filling is no step's.
 
@@ -200,8 +200,8 @@ class ExpertCache:
     def remove(self) -> None:
         """Gives the model its weights back. On a CPU they stay mapped from their file."""
         with self._lock:
-            while self._undo:
-                self._undo.pop()()
+            self._removed = True
+            self._undo.close()
 
     def _begin_step(self) -> None:
         self.counters()  # Whatever a resize or a paused hook left there is not this step's.
@@ -216,7 +216,7 @@ class ExpertCache:
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             with self._lock:
-                if module is not layer.module or not self._undo:  # A copy of the model, or the cache is gone.
+                if module is not layer.module or self._removed:  # A copy of the model, or the cache is gone.
                     return original(module, *args, **kwargs)
                 ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
                 return layer.run(partial(original, module, *args, **kwargs), ids)

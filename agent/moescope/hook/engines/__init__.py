@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def vllm_plugin() -> None:
@@ -15,12 +17,16 @@ def sglang_plugin() -> None:
     _install("sglang")
 
 
-def _install(engine: str) -> None:
-    if not os.environ.get("MOESCOPE_DIR"):
-        return
+@contextmanager
+def warn_on_error(consequence: str) -> Iterator[None]:
+    """Keeps an error in its block from the engine, where there is no recorder whose guard would apply."""
     try:
-        importlib.import_module(f"moescope.hook.engines.{engine}.plugin").install()
-    except Exception:  # vLLM does not guard this call.
-        logging.getLogger("moescope").warning(
-            "moescope: cannot watch this %s; it runs unwatched", engine, exc_info=True
-        )
+        yield
+    except Exception:
+        logging.getLogger("moescope").warning("moescope: %s", consequence, exc_info=True)
+
+
+def _install(engine: str) -> None:
+    if os.environ.get("MOESCOPE_DIR"):
+        with warn_on_error(f"cannot watch this {engine}; it runs unwatched"):  # vLLM does not guard this call.
+            importlib.import_module(f"moescope.hook.engines.{engine}.plugin").install()

@@ -18,12 +18,14 @@ def gate_digest(gate: nn.Module | None) -> str:
 
 
 def stated_parameters(
-    model: nn.Module, experts: Iterable[nn.Module], *, routed: int, shared: int = 0, tied: bool, first: bool, last: bool
+    model: nn.Module, config: Any, experts: Iterable[nn.Module], stage: int, stages: int, routed: int, shared: int = 0
 ) -> Parameters:
-    """Counts a pipeline stage, the `first` or `last` perhaps, by each module's stated sizes.
+    """Counts one stage of a pipeline by each module's stated sizes. `config` is the engine's ModelConfig.
 
     The modules `experts` hold `routed` parameters of routed experts and `shared` of fused shared ones.
     """
+    first, last = stage == 0, stage == stages - 1
+    tied = getattr(config.hf_text_config, "tie_word_embeddings", False)
     dense, lookup = shared, 0
     counted = {id(weight) for module in experts for weight in module.parameters()}
     module: Any

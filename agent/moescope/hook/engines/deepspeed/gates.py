@@ -14,6 +14,7 @@ import torch
 from torch import distributed, nn
 
 from moescope.hook.facts import model_label, router_digest
+from moescope.hook.override import call_after
 from moescope.routing.model import Model, Parameters
 
 MODULE = "deepspeed.moe.sharded_moe"
@@ -66,10 +67,9 @@ def attach_when_called(moe: ModuleType, attach: Callable[[nn.Module], object]) -
     """
     waiting: weakref.WeakSet[nn.Module] = weakref.WeakSet()
     looked_at: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-    create, call = moe.TopKGate.__init__, nn.Module.__call__
+    call = nn.Module.__call__
 
-    def __init__(gate: nn.Module, *args: Any, **kwargs: Any) -> None:
-        create(gate, *args, **kwargs)
+    def created(gate: nn.Module, *_: Any, **__: Any) -> None:
         waiting.add(gate)
         looked_at.clear()
         nn.Module.__call__ = __call__  # type: ignore[method-assign]
@@ -84,7 +84,7 @@ def attach_when_called(moe: ModuleType, attach: Callable[[nn.Module], object]) -
                 nn.Module.__call__ = call  # type: ignore[method-assign]
         return call(module, *args, **kwargs)
 
-    moe.TopKGate.__init__ = __init__
+    call_after(moe.TopKGate, "__init__", created)
 
 
 def _shape(gate: Any) -> tuple[int, int]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 import threading
+from contextlib import ExitStack
+from functools import partial
 from statistics import mode
 from typing import Any, NamedTuple
 
@@ -11,10 +12,9 @@ import torch
 from torch import Tensor, distributed, nn
 
 from moescope.exchange.folder import Folder
-from moescope.exchange.rank import Identity
 from moescope.exchange.tuning import ScheduleReader
 from moescope.hook.engines.deepspeed.gates import GateStack
-from moescope.hook.facts import engine_label, gpu_uuids
+from moescope.hook.facts import identify
 from moescope.hook.override import Method, override
 from moescope.hook.recording.counting import Counts
 from moescope.hook.recording.recorder import Recorder, Step
@@ -46,17 +46,15 @@ class _OpenStep(NamedTuple):
 
 
 class DeepSpeedHook:
-    def __init__(self, stack: GateStack, folder: Folder) -> None:
+    def __init__(self, stack: GateStack, folder: Folder, undo: ExitStack) -> None:
+        """Closing `undo` restores the model, and then publishes what is left."""
         self.stack = stack
         gates, model = stack.gates, stack.model
         rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
         group, device = gates[0].ep_group, gates[0].wg.weight.device
         spread = stack.devices > 1
         home = distributed.get_rank(group) if spread and group is not None and stack.copies == 1 else None
-        version = getattr(sys.modules.get("deepspeed"), "__version__", "")
-        identity = Identity(
-            model, "deepspeed", engine_label("deepspeed"), version, rank, ranks, home, gpu_uuids([device])
-        )
+        identity = identify(model, "deepspeed", [device], rank=rank, ranks=ranks, home=home)
         self.recorder = Recorder(identity, device, folder, drops=any(gate.drop_tokens for gate in gates))
         if spread:
             self.recorder.place(Placement.in_order(len(gates), model.experts, stack.devices))
@@ -73,12 +71,12 @@ class DeepSpeedHook:
         self._reader = ScheduleReader(folder, self._tuner.address)
         rows = [row for row, gate in enumerate(gates) if stack.fits(gate)]
         self.recorder.unseen([number for row, number in enumerate(model.layers) if row not in rows], OTHER_SHAPE)
-        self._undo = [override(gates[row], "forward", self._around_gate(row)) for row in rows]
-        self._undo.append(override(stack.module, "forward", self._around_step))
+        undo.callback(self._close)
+        for row in rows:
+            override(gates[row], "forward", partial(self._around_gate, row), undo)
+        override(stack.module, "forward", self._around_step, undo)
 
-    def remove(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+    def _close(self) -> None:
         self._reader.close()
         if self._tuner.tuning.capacity_factor is not None:
             self._set_capacity(None)
@@ -117,18 +115,15 @@ class DeepSpeedHook:
             return None if step is None else _OpenStep(step, {})
         return None
 
-    def _around_gate(self, row: int) -> Any:
-        def wrap(original: Method) -> Method:
-            def forward(gate: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-                output = original(gate, input, *args, **kwargs)
-                # A layer that runs again for the backward pass is outside any step.
-                if (current := getattr(self._thread, "current", None)) is not None:
-                    self._keep(current, row, gate, input, output)
-                return output
+    def _around_gate(self, row: int, original: Method) -> Method:
+        def forward(gate: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+            output = original(gate, input, *args, **kwargs)
+            # A layer that runs again for the backward pass is outside any step.
+            if (current := getattr(self._thread, "current", None)) is not None:
+                self._keep(current, row, gate, input, output)
+            return output
 
-            return forward
-
-        return wrap
+        return forward
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _keep(self, current: _OpenStep, row: int, gate: Any, hidden: Tensor, output: Any) -> None:

@@ -5,16 +5,14 @@ from __future__ import annotations
 from itertools import groupby
 from typing import Any
 
-import sglang
 import torch
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_serving
 
-from moescope.exchange.rank import Identity
 from moescope.hook.engines.sglang.layers import SglangLayer, describe, read_placement
 from moescope.hook.engines.sglang.ranks import OwnRows, SglangRank, label
 from moescope.hook.engines.sglang.steering import SglangSteering
-from moescope.hook.facts import gpu_uuids
+from moescope.hook.facts import identify
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.recording.staging import Staging
 from moescope.routing.steps import DECODE, MIXED, PREFILL
@@ -40,9 +38,7 @@ class SglangHook:
         self._position = at = SglangRank.here()
         self._device = device = torch.empty(0, device=runner.device).device
         model = describe(runner, layers)
-        identity = Identity(
-            model, "sglang", label(), sglang.__version__, at.rank, at.ranks, at.home, gpu_uuids([device])
-        )
+        identity = identify(model, "sglang", [device], label(), rank=at.rank, ranks=at.ranks, home=at.home)
         placement = read_placement(model)
         self._slots = placement.slots.shape[1] if placement else None
         self._split_prompts = get_parallel().attn_cp_size > 1

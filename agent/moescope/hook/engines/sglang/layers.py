@@ -69,7 +69,9 @@ def describe(runner: Any, layers: list[SglangLayer]) -> Model:
     top_k = config.top_k - config.num_shared_topk_slots if config else _routed_columns(layers[0].experts)
     loaded = getattr(runner, "startup_weight_load", None) is None
     held = [layer.experts for layer in layers]
-    tied = getattr(runner.model_config.hf_text_config, "tie_word_embeddings", False)
+    routed = sum(experts * _expert_size(moe) for moe in held)
+    shared = sum(moe.num_fused_shared_experts * _expert_size(moe) for moe in held)
+    stage, stages = parallel.pp_rank, parallel.pp_size
     return Model(
         model_label(get_serving().served_model_name or runner.model_config.model_path),
         tuple(layer.number for layer in layers),
@@ -78,15 +80,7 @@ def describe(runner: Any, layers: list[SglangLayer]) -> Model:
         digests=tuple(gate_digest(layer.gate) if loaded else "" for layer in layers),
         scoring=_scoring(config) if config else "softmax",
         corrected=any(map(_is_corrected, configs)),
-        parameters=stated_parameters(
-            runner.model,
-            held,
-            routed=sum(experts * _expert_size(moe) for moe in held),
-            shared=sum(moe.num_fused_shared_experts * _expert_size(moe) for moe in held),
-            tied=tied,
-            first=parallel.pp_rank == 0,
-            last=parallel.pp_rank == parallel.pp_size - 1,
-        ),
+        parameters=stated_parameters(runner.model, runner.model_config, held, stage, stages, routed, shared),
     )
 
 

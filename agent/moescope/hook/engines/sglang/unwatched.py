@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import logging
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from moescope.exchange.rank import Identity
-from moescope.hook.facts import engine_label, model_label
+from moescope.hook.facts import identify, model_label
 from moescope.hook.recording.recorder import Recorder
 from moescope.routing.model import Model
 from moescope.routing.steps import MIXED
@@ -36,8 +34,7 @@ class UnwatchedEngine:
             experts = next(filter(None, (getattr(config, name, None) for name in names)))
             layers = tuple(range(config.num_hidden_layers))
             model = Model(model_label(runner.model_config.model_path), layers, experts, config.num_experts_per_tok)
-            version = getattr(sys.modules["sglang"], "__version__", "")
-            recorder = Recorder(Identity(model, "sglang", engine_label("sglang"), version), torch.device("cpu"))
+            recorder = Recorder(identify(model, "sglang", []), torch.device("cpu"))
         except Exception:
             log.warning("moescope: not watching this SGLang: %s", cause)
             return None

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -18,10 +19,9 @@ import torch
 from torch import nn
 
 from moescope.exchange.folder import Folder
-from moescope.exchange.rank import Identity
 from moescope.hook.engines.transformers.layers import RoutedStack
 from moescope.hook.engines.transformers.padding import Padding, follow_generation
-from moescope.hook.facts import engine_label, gpu_uuids
+from moescope.hook.facts import identify
 from moescope.hook.override import Method, override
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.routing.steps import DECODE, PREFILL, Array
@@ -40,7 +40,8 @@ class _ThreadRoutes(threading.local):
 
 
 class TransformersHook:
-    def __init__(self, model: nn.Module, stack: RoutedStack, folder: Folder) -> None:
+    def __init__(self, model: nn.Module, stack: RoutedStack, folder: Folder, undo: ExitStack) -> None:
+        """Closing `undo` restores the model, and then publishes what is left."""
         self.stack = stack
         self.before_step: list[Callable[[], None]] = []  # run on the engine's thread, outside graphs
         self.cache_counters: Callable[[], Array] | None = None  # the step's [4, L]; see hook.recording.ring.SlotInfo
@@ -48,10 +49,7 @@ class TransformersHook:
         # Under tensor parallelism every rank routes every token, and the first one owns them.
         mesh = getattr(model, "_device_mesh", None) if getattr(model, "_tp_size", None) else None
         rank, ranks = (mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)) if mesh is not None else (0, 1)
-        version = getattr(sys.modules.get("transformers"), "__version__", "")
-        identity = Identity(
-            stack.model, "transformers", engine_label("transformers"), version, rank, ranks, gpus=gpu_uuids(devices)
-        )
+        identity = identify(stack.model, "transformers", devices, rank=rank, ranks=ranks)
         self.recorder = Recorder(identity, _counting_device(devices), folder, scoring=stack.logits_scoring)
         self.recorder.unseen([layer.number for layer in stack.layers if not layer.visible], _REMEDY)
         self._owner = rank == 0
@@ -61,21 +59,18 @@ class TransformersHook:
         self._key = next(_KEYS)
         self._effect = torch.zeros((), device="cpu")
         _HOOKS[self._key] = self
-        self._undo = [override(stack.module, "forward", self._around_step), *follow_generation(model, self._padding)]
+        undo.callback(self.recorder.close)
+        override(stack.module, "forward", self._around_step, undo)
+        follow_generation(model, self._padding, undo)
         for row, layer in enumerate(stack.layers):
             if layer.visible:
-                self._undo.append(override(layer.experts, "forward", _keep_ids(self._routes, row)))
+                override(layer.experts, "forward", partial(_keep_ids, self._routes, row), undo)
                 if layer.router is not None and layer.probe is not None:
-                    keep = _keep_logits(self._routes, row, layer.probe.position)
-                    self._undo.append(override(layer.router, "forward", keep))
+                    keep = partial(_keep_logits, self._routes, row, layer.probe.position)
+                    override(layer.router, "forward", keep, undo)
         parts = (part for layer in stack.layers for part in (layer.experts, layer.router) if part is not None)
         for module in {model, stack.module, *parts}:
-            self._undo.append(override(module, "_replicate_for_data_parallel", _rebind_methods))
-
-    def remove(self) -> None:
-        while self._undo:
-            self._undo.pop()()
-        self.recorder.close()
+            override(module, "_replicate_for_data_parallel", _rebind_methods, undo)
 
     def _around_step(self, original: Method) -> Method:
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -164,35 +159,29 @@ def _rebind_methods(original: Method) -> Method:
     return replicate
 
 
-def _keep_ids(current: _ThreadRoutes, row: int) -> Callable[[Method], Method]:
-    def wrap(original: Method) -> Method:
-        def forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            ids = current.ids
-            if ids is not None:
-                ids[row] = args[1] if len(args) > 1 else kwargs.get("top_k_index")
-            return original(experts, *args, **kwargs)
+def _keep_ids(current: _ThreadRoutes, row: int, original: Method) -> Method:
+    def forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        ids = current.ids
+        if ids is not None:
+            ids[row] = args[1] if len(args) > 1 else kwargs.get("top_k_index")
+        return original(experts, *args, **kwargs)
 
-        return forward
-
-    return wrap
+    return forward
 
 
-def _keep_logits(current: _ThreadRoutes, row: int, position: int) -> Callable[[Method], Method]:
-    def wrap(original: Method) -> Method:
-        def forward(router: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            outputs = original(router, *args, **kwargs)
-            kept = current.logits
-            if kept is not None:
-                logits = outputs[position]
-                if logits.ndim != 2:
-                    logits = logits.reshape(-1, logits.shape[-1])
-                # A copy of the few rows, since a view would keep a long prompt's logits alive in every layer.
-                kept[row] = logits if current.rows is _ALL else logits[current.rows].clone()
-            return outputs
+def _keep_logits(current: _ThreadRoutes, row: int, position: int, original: Method) -> Method:
+    def forward(router: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(router, *args, **kwargs)
+        kept = current.logits
+        if kept is not None:
+            logits = outputs[position]
+            if logits.ndim != 2:
+                logits = logits.reshape(-1, logits.shape[-1])
+            # A copy of the few rows, since a view would keep a long prompt's logits alive in every layer.
+            kept[row] = logits if current.rows is _ALL else logits[current.rows].clone()
+        return outputs
 
-        return forward
-
-    return wrap
+    return forward
 
 
 _KEYS = itertools.count()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ class Padding(threading.local):
     """What `generate` knows on this thread, and the model's forward pass is not told."""
 
     mask: torch.Tensor | None = None  # the [batch, length] mask, before a static cache turns it into a square one
-    finished: torch.Tensor | None = None  # [batch]
+    finished: torch.Tensor | None = None  # [batch]; None outside `generate`
 
     def real(self, mask: object, batch: int, length: int) -> torch.Tensor | None:
         """bool [batch x length], or None if every token is real."""
@@ -37,8 +37,8 @@ def _known_to_be_all(flags: torch.Tensor, value: bool) -> bool:
     return flags.is_cpu and not torch.compiler.is_compiling() and flags.count_nonzero().item() == value * flags.numel()
 
 
-def follow_generation(model: nn.Module, padding: Padding) -> list[Callable[[], None]]:
-    """Keeps `padding` current while `model.generate` runs. Returns the undos."""
+def follow_generation(model: nn.Module, padding: Padding, undo: ExitStack) -> None:
+    """Keeps `padding` current while `model.generate` runs, until `undo` is closed."""
 
     def generate(original: Method) -> Method:
         def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +52,7 @@ def follow_generation(model: nn.Module, padding: Padding) -> list[Callable[[], N
     def prepare_inputs(original: Method) -> Method:
         def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             mask = kwargs.get("attention_mask")
-            if generating() and isinstance(mask, torch.Tensor) and mask.ndim == 2:
+            if padding.finished is not None and isinstance(mask, torch.Tensor) and mask.ndim == 2:
                 padding.mask = mask
             return original(self, *args, **kwargs)
 
@@ -65,9 +65,6 @@ def follow_generation(model: nn.Module, padding: Padding) -> list[Callable[[], N
             return Observed(criteria)
 
         return wrapper
-
-    def generating() -> bool:
-        return padding.finished is not None
 
     from transformers import StoppingCriteriaList
 
@@ -82,6 +79,6 @@ def follow_generation(model: nn.Module, padding: Padding) -> list[Callable[[], N
         "prepare_inputs_for_generation": prepare_inputs,
         "_get_stopping_criteria": stopping_criteria,
     }
-    if not all(hasattr(type(model), name) for name in wrappers):
-        return []
-    return [override(model, name, wrap) for name, wrap in wrappers.items()]
+    if all(hasattr(type(model), name) for name in wrappers):
+        for name, wrap in wrappers.items():
+            override(model, name, wrap, undo)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -50,13 +51,10 @@ class TransformersSteering(Steering):
         super().__init__(stack.model, next(_devices(stack.module), torch.device("cpu")), self.select, graphs=False)
         self._stack = stack
         self._originals: dict[int, Method] = {}
-        self._undo = [
-            override(
-                layer.router, "forward", partial(self._around, row, layer, router_matrices(layer.router)[-1].shape)
-            )
-            for row, layer in enumerate(stack.layers)
-            if layer.router is not None and router_matrices(layer.router)
-        ]
+        self._undo = ExitStack()
+        for row, layer in enumerate(stack.layers):
+            if layer.router is not None and (matrices := router_matrices(layer.router)):
+                override(layer.router, "forward", partial(self._around, row, layer, matrices[-1].shape), self._undo)
 
     def follow_schedule(self, hook: TransformersHook, setters: Mapping[str, Setter]) -> None:
         """From now on, the agent's orders are applied before each step."""
@@ -72,12 +70,11 @@ class TransformersSteering(Steering):
                     tuner.apply(update)
 
         hook.before_step.insert(0, before_step)
-        self._undo.append(reader.close)
+        self._undo.callback(reader.close)
 
     def remove(self) -> None:
         super().prepare(Tuning())()  # A wrapper that another library has wrapped since stays in place.
-        while self._undo:
-            self._undo.pop()()
+        self._undo.close()
 
     def prepare(self, tuning: Tuning) -> Callable[[], None]:
         tau, _, cooldown = tuning.dense(self.model)

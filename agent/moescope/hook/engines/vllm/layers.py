@@ -48,16 +48,15 @@ def find_layers(model: nn.Module, config: Any) -> list[VllmLayer]:
     return [layers[number] for number in sorted(layers)]
 
 
-def describe(model: nn.Module, config: Any, layers: list[VllmLayer], *, first: bool, last: bool) -> Model:
-    """`config` is vLLM's ModelConfig. `first` and `last` tell which stage of the pipeline this is."""
+def describe(model: nn.Module, config: Any, layers: list[VllmLayer], stage: int, stages: int) -> Model:
+    """`config` is vLLM's ModelConfig. `model` is the given one of the pipeline's stages."""
     name, numbers = model_label(config.served_model_name), tuple(layer.number for layer in layers)
     runners = [layer.runner for layer in layers if layer.runner]
     if not runners:
         return Model(name, numbers, config.get_num_experts(), config.get_num_experts_per_tok())
     held = [runner.routed_experts for runner in runners]
-    tied = getattr(config.hf_text_config, "tie_word_embeddings", False)
     routed = sum(_routed_parameters(runner.moe_config) for runner in runners)
-    parameters = stated_parameters(model, held, routed=routed, tied=tied, first=first, last=last)
+    parameters = stated_parameters(model, config, held, stage, stages, routed)
     return Model(
         name,
         numbers,

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 import moescope
-from moescope.exchange.rank import Identity
+from moescope.hook.engines import warn_on_error
 from moescope.hook.engines.vllm.layers import VllmLayer, describe, find_layers
 from moescope.hook.engines.vllm.ranks import VllmRank, follow_placement, label
 from moescope.hook.engines.vllm.steering import carry_updates, make_tuner, update_of
 from moescope.hook.engines.vllm.taps import FUSED, Tap, hook_layer, make_tap, slow_kernels
-from moescope.hook.facts import gpu_uuids
-from moescope.hook.override import Method, override
+from moescope.hook.facts import identify
+from moescope.hook.override import Method, call_after, override
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.recording.staging import Staging
 from moescope.hook.steering.router import armed
@@ -28,37 +25,25 @@ log = logging.getLogger("moescope")
 
 UNKNOWN = "moescope does not know these layers in this vLLM. It is written for vLLM 0.36; look for a newer moescope."
 CONTEXT_PARALLEL = "Under prefill context parallelism tokens have no one owner. Serve without it to watch them."
+_UNWATCHED = "cannot watch this vLLM; it runs unwatched"
 
 
 def install() -> None:
     """Runs in each of vLLM's processes. In a worker, that is while the wrapper makes it, before `init_device`."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    original = WorkerWrapperBase.init_device
+    @warn_on_error(_UNWATCHED)
+    def follow_loading(wrapper: Any, *_: Any, **__: Any) -> None:
+        override(wrapper.worker, "load_model", _then_watch)
 
-    @functools.wraps(original)
-    def init_device(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        with _harmless():
-            override(self.worker, "load_model", _then_watch)
-        return result
-
-    WorkerWrapperBase.init_device = init_device
+    call_after(WorkerWrapperBase, "init_device", follow_loading)
     carry_updates()
-
-
-@contextmanager
-def _harmless() -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        log.warning("moescope: cannot watch this vLLM; it runs unwatched", exc_info=True)
 
 
 def _then_watch(original: Method) -> Method:
     def load_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(worker, *args, **kwargs)
-        with _harmless():
+        with warn_on_error(_UNWATCHED):
             if worker.device.type not in ("cuda", "cpu"):  # There, every step would wait for the copy of its counts.
                 log.warning("moescope: cannot watch a vLLM on %s devices; it runs unwatched", worker.device.type)
             elif layers := find_layers(worker.get_model(), worker.vllm_config):
@@ -74,21 +59,12 @@ class VllmHook:
     """One worker's hook. It is made before anything is compiled or captured, and records only after warm-up."""
 
     def __init__(self, worker: Any, layers: list[VllmLayer]) -> None:
-        import vllm
-
         config, runners = worker.vllm_config, [layer.runner for layer in layers if layer.runner]
         self._parallel = parallel = config.parallel_config
         moe = runners[0].moe_config.moe_parallel_config if runners else None
-        self._position = position = VllmRank.of(parallel, worker.rank, moe)
-        model = describe(
-            worker.get_model(),
-            config.model_config,
-            layers,
-            first=position.stage == 0,
-            last=position.stage == position.stages - 1,
-        )
-        engine, gpus = label(parallel), gpu_uuids([worker.device])
-        identity = Identity(model, "vllm", engine, vllm.__version__, position.rank, position.ranks, position.home, gpus)
+        self._position = at = VllmRank.of(parallel, worker.rank, moe)
+        model = describe(worker.get_model(), config.model_config, layers, at.stage, at.stages)
+        identity = identify(model, "vllm", [worker.device], label(parallel), rank=at.rank, ranks=at.ranks, home=at.home)
         self.recorder = Recorder(identity, worker.device, remedy=FUSED)
         self._staging: Staging | None = None
         self._tuner: Tuner | None = None

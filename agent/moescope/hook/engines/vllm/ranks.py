@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from moescope.hook.facts import engine_label
+from moescope.hook.override import call_after
 from moescope.routing.placement import Placement
 
 
@@ -104,18 +104,13 @@ def _follow_moves(state: Any, rows: list[int], devices: int, place: Callable[[Pl
     slots = state.physical_to_logical_map.cpu().numpy().copy()
     place(Placement(slots[rows], devices))
 
-    def follow(commit: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(commit)
-        def committing(self: Any, new_physical_to_logical_map: Any, *args: Any, **kwargs: Any) -> None:
-            commit(self, new_physical_to_logical_map, *args, **kwargs)
-            layer = kwargs.get("layer", args[0] if args else slice(None))
-            # The new map is still on the host here, so reading it waits for nothing.
-            if self is state and new_physical_to_logical_map.shape == slots[layer].shape:
-                slots[layer] = new_physical_to_logical_map.tolist()
-                place(Placement(slots[rows], devices))
-
-        return committing
+    def committed(self: Any, new_physical_to_logical_map: Any, *args: Any, **kwargs: Any) -> None:
+        layer = kwargs.get("layer", args[0] if args else slice(None))
+        # The new map is still on the host here, so reading it waits for nothing.
+        if self is state and new_physical_to_logical_map.shape == slots[layer].shape:
+            slots[layer] = new_physical_to_logical_map.tolist()
+            place(Placement(slots[rows], devices))
 
     # On the class, since its instances have slots.
     for name in ("_commit_eplb_maps", "_commit_eplb_maps_for_layer"):
-        setattr(type(state), name, follow(getattr(type(state), name)))
+        call_after(type(state), name, committed)

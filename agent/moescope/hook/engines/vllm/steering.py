@@ -15,10 +15,11 @@ import torch
 
 from moescope.exchange.folder import Folder
 from moescope.exchange.tuning import ScheduleReader, TuningUpdate, address_of
+from moescope.hook.engines import warn_on_error
 from moescope.hook.engines.vllm.layers import VllmLayer
 from moescope.hook.engines.vllm.ranks import label
 from moescope.hook.facts import model_label
-from moescope.hook.override import Method, override
+from moescope.hook.override import Method, call_after, override
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.steering.router import Steering, armed
 from moescope.hook.steering.tuner import Tuner
@@ -39,19 +40,15 @@ def carry_updates() -> None:
     """Makes every scheduler of this process send updates to its workers."""
     from vllm.v1.core.sched.scheduler import Scheduler
 
-    original, since = Scheduler.__init__, time.monotonic()
+    since = time.monotonic()
 
-    @functools.wraps(original)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        try:
-            config = self.vllm_config
-            reader = ScheduleReader(Folder.at(), _address(config), since=since)
-            override(self, "schedule", functools.partial(_with_updates, reader, not _has_several_schedulers(config)))
-        except Exception:
-            log.warning("moescope: this vLLM cannot be steered or paused", exc_info=True)
+    @warn_on_error("this vLLM cannot be steered or paused")
+    def follow_schedule(scheduler: Any, *_: Any, **__: Any) -> None:
+        config = scheduler.vllm_config
+        reader = ScheduleReader(Folder.at(), _address(config), since=since)
+        override(scheduler, "schedule", functools.partial(_with_updates, reader, not _has_several_schedulers(config)))
 
-    Scheduler.__init__ = init
+    call_after(Scheduler, "__init__", follow_schedule)
 
 
 def update_of(scheduler_output: Any) -> TuningUpdate | None:
@@ -64,10 +61,8 @@ def _with_updates(reader: ScheduleReader, steerable: bool, original: Method) -> 
         if update is None:
             return original(scheduler, *args, **kwargs)
         if update.reroutes and steerable and armed():
-            try:
+            with warn_on_error("the prefix cache keeps what was computed under the old tuning"):
                 _forget_prefixes(scheduler)
-            except Exception:
-                log.warning("moescope: the prefix cache keeps what was computed under the old settings", exc_info=True)
         output = original(scheduler, *args, **kwargs)
         try:
             output.moescope_update = update
