@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from moescope.errors import MoescopeError
 from moescope.health.baseline import Baseline
 from moescope.health.evidence import BUCKETS, Evidence
 from moescope.health.latch import Latch
-from moescope.health.rules import limits as conditions
+from moescope.health.rules import capacity, critical, devices, fixed
 from moescope.health.rules.departures import DEPARTURES
+from moescope.health.rules.drift import traffic_drift
 from moescope.health.rules.view import View
-from moescope.health.verdict import CONDITIONS, Verdict
+from moescope.health.verdict import CONDITIONS, Finding, Verdict
 from moescope.routing import measures
 from moescope.routing.model import Model
 from moescope.routing.steps import Array
@@ -19,6 +22,25 @@ from moescope.routing.tally import Tally
 from moescope.settings.conditions import ConditionSettings, Profile
 
 ABSENT_WINDOWS = 32  # a layer that gets no token for this long is forgotten, with its verdicts
+
+# A rule that needs no baseline. Its last argument marks the layers where its condition already holds. [L]
+Rule = Callable[[View, ConditionSettings, Array], Finding | None]
+
+CRITICAL: dict[str, Rule] = {"router_collapse": critical.router_collapse, "nonfinite_logits": critical.nonfinite_logits}
+ADAPTIVE: dict[str, Rule] = {
+    "device_imbalance": devices.mean_device_imbalance,
+    "cross_device_share": devices.cross_device_beyond_random,
+    "overflow": capacity.dropped_routes,
+    "cache_misses": capacity.cache_misses,
+}
+FIXED: dict[str, Rule] = ADAPTIVE | {
+    "entropy_shift": fixed.low_entropy,
+    "hot_expert": fixed.high_peak_to_mean,
+    "expert_imbalance": fixed.low_elbi,
+    "device_imbalance": devices.device_imbalance,
+    "cross_device_share": fixed.high_cross_device,
+    "overflow": fixed.dropped_or_modelled_overflow,
+}
 
 
 class Judge:
@@ -41,7 +63,7 @@ class Judge:
         self._evidence = Evidence(layers, model.experts, settings.window_tokens)
         self._unjudged = np.zeros(layers)  # tokens since the last window
         self._absent = np.zeros(layers)  # tokens of other layers since this one had any
-        self._rules = conditions.FIXED if profile == "fixed" else conditions.ADAPTIVE
+        self._rules = FIXED if profile == "fixed" else ADAPTIVE
         # Departures are tracked in both profiles, so that neither learns from a fault.
         self._departures = {name: Latch(name, model) for name in DEPARTURES}
         self._latches = {
@@ -62,10 +84,10 @@ class Judge:
     @property
     def verdicts(self) -> list[Verdict]:
         """The conditions that hold, worst first. A fault's symptoms in its own layers are not listed again."""
-        critical = self._critical()
+        broken = self._critical()
         verdicts = []
         for name, latch in self._latches.items():
-            layers = latch.held & ~critical if name in DEPARTURES or name == "drift" else latch.held
+            layers = latch.held & ~broken if name in DEPARTURES or name == "drift" else latch.held
             if name == "expert_imbalance" and name not in self._rules:
                 layers = layers & ~self._latches["hot_expert"].held
             if layers.any():
@@ -107,36 +129,36 @@ class Judge:
             latch.clear(np.ones_like(latch.held))
 
     def _judge(self) -> None:
-        limits, latches = self.settings, self._latches
+        settings, latches = self.settings, self._latches
         now = self._view(self.window, 1)
         # These two are so plain that a quarter of a window shows them.
         early = now if now.enough.all() else self._view(self.window, 1 / 4)
-        for name, rule in conditions.CRITICAL.items():
-            latches[name].see(rule(early, limits, latches[name].held))
+        for name, rule in CRITICAL.items():
+            latches[name].see(rule(early, settings, latches[name].held))
         for name, rule in self._rules.items():
-            latches[name].see(rule(now, limits, latches[name].held))
+            latches[name].see(rule(now, settings, latches[name].held))
 
         baseline = self._view(self.baseline.tally, 1 / 2)
         self.drift = measures.drift(now.rates, baseline.rates).astype(np.float64)
-        latches["drift"].see(conditions.traffic_drift(self.drift, limits, latches["drift"].held))
-        repetitive = now.variety < conditions.FEW_KINDS
+        latches["drift"].see(traffic_drift(self.drift, settings, latches["drift"].held))
+        repetitive = now.variety < critical.FEW_KINDS
         references = () if repetitive.all() else (self._view(self._evidence.recent(), 1 / 2), baseline)
         for name, departure in DEPARTURES.items():
-            self._departures[name].see(*(departure.find(now, usual, limits) for usual in references))
+            self._departures[name].see(*(departure.find(now, usual, settings) for usual in references))
             self._departures[name].sustain(departure, now)
 
         gone = self.window.tokens == 0
         for latch in {*latches.values(), *self._departures.values()}:
             if latch.held.any() or latch.seen.any() or latch.waiting:
-                latch.settle(self._unjudged, limits.confirm_tokens)
+                latch.settle(self._unjudged, settings.confirm_tokens)
                 latch.clear(gone)
         suspect = np.any([latch.held | latch.seen for latch in self._departures.values()], axis=0)
         # A broken layer feeds rubbish to the others.
-        broken = any(latches[name].held.any() or latches[name].seen.any() for name in conditions.CRITICAL)
+        broken = any(latches[name].held.any() or latches[name].seen.any() for name in CRITICAL)
         self._evidence.distrust(suspect | repetitive | broken)
 
     def _critical(self) -> Array:
-        return np.asarray(np.any([self._latches[name].held for name in conditions.CRITICAL], axis=0))
+        return np.asarray(np.any([self._latches[name].held for name in CRITICAL], axis=0))
 
     def _view(self, tally: Tally, windows: float) -> View:
         """A layer counts if it has that many windows of tokens, give or take rounding."""

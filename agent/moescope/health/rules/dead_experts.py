@@ -13,7 +13,7 @@ from moescope.settings.conditions import ConditionSettings
 MIN_DISPERSION = 0.25  # even in steady traffic, an expert's rate is taken to vary by half (CV squared)
 
 
-def dead_experts(now: View, usual: View, limits: ConditionSettings) -> Finding | None:
+def dead_experts(now: View, usual: View, settings: ConditionSettings) -> Finding | None:
     """An expert's count is taken as negative binomial, as dispersed as the counts of the experts that still speak."""
     counts = now.tally.counts
     expected = usual.rates * now.only(now.tally.tokens).astype(np.float32)[:, None]
@@ -22,15 +22,15 @@ def dead_experts(now: View, usual: View, limits: ConditionSettings) -> Finding |
     mean = expected[rows, columns]
     dispersion = MIN_DISPERSION + 1 / usual.tally.counts[rows, columns]
     # Each pays at least 1 for being picked, so most windows end here.
-    if not (np.bincount(rows, np.log1p(dispersion * mean) / dispersion - 1) > limits.dead_evidence).any():
+    if not (np.bincount(rows, np.log1p(dispersion * mean) / dispersion - 1) > settings.dead_evidence).any():
         return None
     # Sampling alone gives a count this many times its mean as variance, since the reference is a sample too.
     chance = (1 + ratio(now.tally.tokens, usual.tally.tokens)).astype(np.float32)
     dispersion = (
         dispersion
-        + limits.contrast / 2 * raised_to_upper_quartile(_dispersion_of_losses(counts, expected, chance))[rows]
+        + settings.contrast / 2 * raised_to_upper_quartile(_dispersion_of_losses(counts, expected, chance))[rows]
     )
-    varied = now.variety >= np.maximum(USUAL_VARIETY * usual.variety, limits.min_variety)
+    varied = now.variety >= np.maximum(USUAL_VARIETY * usual.variety, settings.min_variety)
     repeats = max(quantile(_repeats(counts, expected, chance, varied), 0.5), 1)
     surprise = np.minimum(np.log1p(dispersion * mean) / dispersion, mean / repeats)
     # Some of many experts are silent by chance, so the evidence pays for picking these ones out.
@@ -38,7 +38,7 @@ def dead_experts(now: View, usual: View, limits: ConditionSettings) -> Finding |
     silent[rows, columns] = unlikely = surprise > 2
     picked = silent.sum(axis=1)
     penalty = picked * np.log(np.e * experts / np.maximum(picked, 1))
-    strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - penalty) / limits.dead_evidence
+    strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - penalty) / settings.dead_evidence
     share = load_on(usual, silent)
     return Finding(
         (strength > 1) & ~narrower_input(now, usual, strength > 1),

@@ -30,9 +30,9 @@ MIN_GROWTH = 1.6  # an expert that was busy already, and now is busier, has met 
 MIN_LEAD = 0.32  # radians: from no tokens to 10%, or from 25% to 56%
 
 
-def hot_expert(now: View, usual: View, limits: ConditionSettings) -> Finding | None:
+def hot_expert(now: View, usual: View, settings: ConditionSettings) -> Finding | None:
     """One expert has gained far more than any runner-up, in its own layer or in most others."""
-    limit = np.maximum(usual.rates + limits.hot_gain, MIN_GROWTH * usual.rates)
+    limit = np.maximum(usual.rates + settings.hot_gain, MIN_GROWTH * usual.rates)
     if limit.shape[1] < 2 or not (now.rates > limit).any():
         return None
     # A mix of requests heats experts by turns, and a fault all the time. On this scale, chance moves all rates alike.
@@ -43,7 +43,7 @@ def hot_expert(now: View, usual: View, limits: ConditionSettings) -> Finding | N
         raised_to_upper_quartile(np.where(leaders, 0, angles - before).max(axis=1)) for angles in (lasting, overall)
     )
     lead, rate, limit = (lasting - before)[rows, leader], now.rates[rows, leader], limit[rows, leader]
-    strength = np.where(rate > limit, lead / (MIN_LEAD + limits.contrast * steady + by_turns / 3), 0)
+    strength = np.where(rate > limit, lead / (MIN_LEAD + settings.contrast * steady + by_turns / 3), 0)
     return Finding(
         (strength > 1) & ~narrower_input(now, usual, strength > 1),
         rate,
@@ -55,19 +55,19 @@ def hot_expert(now: View, usual: View, limits: ConditionSettings) -> Finding | N
     )
 
 
-def expert_imbalance(now: View, usual: View, limits: ConditionSettings) -> Finding | None:
+def expert_imbalance(now: View, usual: View, settings: ConditionSettings) -> Finding | None:
     """A layer has lost much of its spread, though the other layers have not, or though the input is as varied."""
     lost = 1 - ratio(now.spread, usual.spread)
-    if not (lost > limits.imbalance_loss).any():
+    if not (lost > settings.imbalance_loss).any():
         return None
-    alone = lost > limits.imbalance_loss + limits.contrast * quantile(np.abs(lost), 0.5)
+    alone = lost > settings.imbalance_loss + settings.contrast * quantile(np.abs(lost), 0.5)
     # Varied nonsense, such as Base64, narrows all layers too, but not halfway from the limit to a collapse.
-    most = quantile(lost, 0.5) > (1 + limits.imbalance_loss) / 2
-    varied = most & (now.variety >= USUAL_VARIETY * usual.variety) & (lost > limits.imbalance_loss)
+    most = quantile(lost, 0.5) > (1 + settings.imbalance_loss) / 2
+    varied = most & (now.variety >= USUAL_VARIETY * usual.variety) & (lost > settings.imbalance_loss)
     return Finding(
         alone | varied,
         now.spread,
-        usual.spread * (1 - limits.imbalance_loss),
+        usual.spread * (1 - settings.imbalance_loss),
         "load has narrowed to a spread of {value:.2f}, from {usual:.2f}",
         usual=usual.spread,
         actionable=True,
@@ -75,22 +75,22 @@ def expert_imbalance(now: View, usual: View, limits: ConditionSettings) -> Findi
     )
 
 
-def entropy_shift(now: View, usual: View, limits: ConditionSettings) -> Finding | None:
+def entropy_shift(now: View, usual: View, settings: ConditionSettings) -> Finding | None:
     """All layers have shifted alike, or some far more than layers differ, and by more than their routes have."""
     shift = now.sharpness - usual.sharpness
-    floor = limits.entropy_shift + np.sqrt(ratio(1, now.tally.sampled) + ratio(1, usual.tally.sampled))
+    floor = settings.entropy_shift + np.sqrt(ratio(1, now.tally.sampled) + ratio(1, usual.tally.sampled))
     if not (np.abs(shift) > floor).any():
         return None
     common = quantile(shift, 0.5)
-    scatter = limits.contrast * quantile(np.abs(shift - common), 0.5)
+    scatter = settings.contrast * quantile(np.abs(shift - common), 0.5)
     limit = floor + np.sqrt(measures.drift(now.rates, usual.rates))
     together = abs(common) > max(quantile(np.where(np.isnan(shift), np.nan, limit), 0.5), scatter)
     strength = np.abs(shift) / (floor if together else limit + scatter)
     # A few tokens, over and over, have an entropy of their own.
     fewer, more = np.minimum(now.variety, usual.variety), np.maximum(now.variety, usual.variety)
     unanimous = together and np.isfinite(shift).sum() >= MANY_LAYERS
-    repetitive = fewer < (np.minimum(limits.min_variety, 0.9 * more) if unanimous else USUAL_VARIETY * more)
-    edge = usual.sharpness + np.sign(shift) * limits.entropy_shift
+    repetitive = fewer < (np.minimum(settings.min_variety, 0.9 * more) if unanimous else USUAL_VARIETY * more)
+    edge = usual.sharpness + np.sign(shift) * settings.entropy_shift
     return Finding(
         (strength > 1) & ~repetitive,
         now.entropy,

@@ -13,6 +13,7 @@ from moescope.routing.measures import mean_entropy, ratio
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
 from moescope.routing.variety import RUN_TOKENS
+from moescope.settings.conditions import ConditionSettings
 
 MIN_SAMPLES = 16  # tokens behind an entropy
 USUAL_VARIETY = 0.8  # of the reference's: any less, and repetition may explain a narrower load
@@ -54,6 +55,11 @@ class View:
 
     def only(self, values: Array) -> Array:
         return np.where(self.enough, values, np.nan)
+
+
+def above(value: Array | float, limit: float, settings: ConditionSettings, held: Array) -> Array:
+    """Where `value` exceeds the limit, which is lower in the layers where the condition already `held`."""
+    return np.asarray(value > limit * (1 - settings.hysteresis * held))
 
 
 def load_on(view: View, experts: Array) -> Array:
