@@ -1,4 +1,4 @@
-"""The tokens that a verdict rests on, and the healthy ones before them. Each layer runs on its own token clock."""
+"""The tokens that a verdict rests on, and the healthy ones before them. Each layer's window moves by its own tokens."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import numpy as np
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
 
-BUCKETS = 8
-RECENT_BUCKETS = 12
+BUCKETS = 8  # A window has this many, and moves by one at a time.
+RECENT_BUCKETS = 12  # This many healthy ones, from just before the window, are the second reference.
 
 # A row holds these sums, then the routes per expert, then those per device.
 _SCALARS = (

@@ -131,7 +131,7 @@ class Judge:
     def _judge(self) -> None:
         settings, latches = self.settings, self._latches
         now = self._view(self.window, 1)
-        # These two are so plain that a quarter of a window shows them.
+        # A critical fault is plain enough to be judged on a quarter of a window.
         early = now if now.enough.all() else self._view(self.window, 1 / 4)
         for name, rule in CRITICAL.items():
             latches[name].see(rule(early, settings, latches[name].held))
@@ -153,7 +153,7 @@ class Judge:
                 latch.settle(self._unjudged, settings.confirm_tokens)
                 latch.clear(gone)
         suspect = np.any([latch.held | latch.seen for latch in self._departures.values()], axis=0)
-        # A broken layer feeds rubbish to the others.
+        # A critical fault corrupts the input of other layers, so no layer learns while there is one.
         broken = any(latches[name].held.any() or latches[name].seen.any() for name in CRITICAL)
         self._evidence.distrust(suspect | repetitive | broken)
 
@@ -161,6 +161,6 @@ class Judge:
         return np.asarray(np.any([self._latches[name].held for name in CRITICAL], axis=0))
 
     def _view(self, tally: Tally, windows: float) -> View:
-        """A layer counts if it has that many windows of tokens, give or take rounding."""
+        """Only layers with at least `windows` windows of tokens are judged. A tenth of a bucket is left for rounding."""
         enough = tally.tokens > (windows - 0.1 / BUCKETS) * self.settings.window_tokens
         return View(tally, self.model.top_k, enough, self._evidence.least_rates)

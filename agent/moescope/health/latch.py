@@ -11,9 +11,11 @@ from moescope.routing.measures import ratio
 from moescope.routing.model import Model
 from moescope.routing.steps import Array
 
+_USUAL, _STRENGTH, _ACTIONABLE = 2, 3, 4  # rows of a latch's facts
+
 
 class Latch:
-    """Keeps what was last found in each layer, and changes its mind only when a change has lasted."""
+    """Keeps what was last found in each layer, and starts or ends the condition only once that has lasted."""
 
     def __init__(self, condition: str, model: Model) -> None:
         layers = len(model.layers)
@@ -43,16 +45,16 @@ class Latch:
                 np.copyto(self.experts, finding.experts, where=finding.layers[:, None])
 
     def sustain(self, departure: Departure, now: View) -> None:
-        """Also sees the departure wherever it held and has not receded."""
+        """Counts the departure as seen wherever it holds and its level has not recovered."""
         if not (self.held | self.seen).any():
             return
-        away = departure.level(now, self.experts) - self._facts[2]
+        away = departure.level(now, self.experts) - self._facts[_USUAL]
         reached = ratio(away * np.sign(self._worst), np.abs(self._worst))
         self._worst = np.where(self.seen & ~(self.held & (reached > 0) & (reached < 1)), away, self._worst)
         self.seen |= self.held & (reached > departure.lasting)
 
     def settle(self, tokens: Array, confirm_tokens: int) -> None:
-        """`tokens` [L] have gone by since the last window."""
+        """Flips `held` where `seen` has differed from it for `confirm_tokens`. `tokens` [L] is the latest advance."""
         differs = self.seen != self.held
         self._disagreed = (self._disagreed + tokens) * differs
         flips = differs & (self._disagreed >= confirm_tokens)
@@ -70,20 +72,11 @@ class Latch:
     def verdict(self, layers: Array) -> Verdict:
         """The verdict on some of the layers where it holds. layers [L] bool"""
         rows = np.flatnonzero(layers)
-        row = rows[self._facts[3, rows].argmax()]
-        value, threshold, usual = self._facts[:3, row].tolist()
-        named, experts = self._layers[rows].tolist(), np.flatnonzero(self.experts[row]).tolist()
+        row = rows[self._facts[_STRENGTH, rows].argmax()]
+        value, threshold, usual = self._facts[:_STRENGTH, row].tolist()
+        named, experts = tuple(self._layers[rows].tolist()), tuple(np.flatnonzero(self.experts[row]).tolist())
         text = self._text.format(value=value, threshold=threshold, usual=usual, experts=numbers("expert", experts))
         where = numbers("Layer", named) + (f", worst in layer {self._layers[row]}" if len(rows) > 1 else "")
         severity, advice = CONDITIONS[self.condition]
-        return Verdict(
-            self.condition,
-            severity,
-            tuple(named),
-            tuple(experts),
-            value,
-            threshold,
-            f"{where}: {text}.",
-            advice,
-            bool(self._facts[4, rows].any()),
-        )
+        summary, actionable = f"{where}: {text}.", bool(self._facts[_ACTIONABLE, rows].any())
+        return Verdict(self.condition, severity, named, experts, value, threshold, summary, advice, actionable)

@@ -49,7 +49,7 @@ class BaselineStore:
 
 
 def _write(path: Path, model: Model, tally: Tally, keep: int | None) -> None:
-    """Then only the newest `keep` files of the folder stay."""
+    """Writes a load file, and then deletes all but the newest `keep` files of its folder."""
     with blaming(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     write_load(path, model, tally)

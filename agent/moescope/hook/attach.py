@@ -72,7 +72,7 @@ def attach(
     stack = find_gates(model) or find_layers(model)
     handle = _HANDLES.get(id(stack.module))
     if handle and not handle.explicit and (handle.hook.recorder.folder != folder or cache_size is not None):
-        handle.detach()  # The program's own wishes come before those of `moescope run`.
+        handle.detach()  # The program's own arguments take precedence over those of `moescope run`.
         handle = None
     if handle is None:
         handle = _HANDLES[id(stack.module)] = _install(model, stack, folder, cache_size, cache_max)

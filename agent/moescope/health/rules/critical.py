@@ -20,12 +20,17 @@ MIN_NONFINITE = 4  # Fewer tokens than this may be a stray, though they are a la
 
 
 def router_collapse(now: View, settings: ConditionSettings, held: Array) -> Finding:
-    """Different tokens go to the same experts. The less varied the input, the less spread a healthy layer shows."""
+    """Different tokens go to the same experts. The limit falls with the input's variety, as a healthy spread does."""
     spread, variety = now.spread, now.variety
-    limit = settings.collapse_spread * np.where(np.isnan(variety), 0.5, np.minimum(variety / PROSE_VARIETY, 1))
+    limit = settings.collapse_spread * np.where(
+        np.isnan(variety), UNKNOWN_VARIETY, np.minimum(variety / PROSE_VARIETY, 1)
+    )
     low = spread < limit
-    # A healthy layer may well have one expert for all ten digits. It is not so with eight experts, or most layers.
-    kinds = FEW_KINDS if low.sum() > max(now.enough.sum() / 2, 1) else settings.min_variety / min(now.top_k, 3)
+    # One healthy layer may send all ten digits to one expert. So it takes more different tokens to prove a collapse
+    # in a few layers than in most of them, and more again where each token has few experts.
+    kinds = (
+        FEW_KINDS if low.sum() > max(now.enough.sum() / 2, 1) else settings.min_variety / min(now.top_k, MANY_EXPERTS)
+    )
     # A collapsed model soon writes one token over and over, which must not clear it.
     still = held & (spread < settings.collapse_spread * (1 + settings.hysteresis))
     return Finding(

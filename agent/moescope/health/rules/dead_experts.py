@@ -10,18 +10,28 @@ from moescope.routing.measures import ratio
 from moescope.routing.steps import Array
 from moescope.settings.conditions import ConditionSettings
 
-MIN_DISPERSION = 0.25  # even in steady traffic, an expert's rate is taken to vary by half (CV squared)
+MIN_DISPERSION = 0.25  # Even in steady traffic an expert's rate is taken to vary by half, which is this CV squared.
+MIN_EXPECTED = 2  # An expert that expects no more routes than this is often silent by chance.
+MIN_SURPRISE = 2  # A silence that is less surprising than this, in nats, adds more to the penalty than it is worth.
+NEARLY_ALL = 0.9  # Experts that are silent everywhere must make up this share of a layer's silence to explain it.
+RARELY_ACTIVE = 10  # An expert counts as silent everywhere if it is active in at most one layer of this many.
+MAX_SILENT = 0.5  # Repetition that silences this share of the load gives the active experts a CV squared of 0.15,
+GOOD_FIT = 0.1  # so a CV squared below this one shows that the silence has another cause.
 
 
 def dead_experts(now: View, usual: View, settings: ConditionSettings) -> Finding | None:
-    """An expert's count is taken as negative binomial, as dispersed as the counts of the experts that still speak."""
+    """Sums how surprising it is, in nats, that experts have no route, given their rates in the reference.
+
+    A count is taken as negative binomial, with the dispersion that the losses of the active experts show.
+    """
     counts = now.tally.counts
     expected = usual.rates * now.only(now.tally.tokens).astype(np.float32)[:, None]
-    silent = (counts == 0) & (expected > 2)
+    silent = (counts == 0) & (expected > MIN_EXPECTED)
     rows, columns = np.divmod(np.flatnonzero(silent), counts.shape[1])
     mean = expected[rows, columns]
     dispersion = MIN_DISPERSION + 1 / usual.tally.counts[rows, columns]
-    # Each pays at least 1 for being picked, so most windows end here.
+    # This is an upper bound on the evidence, since the penalty below is at least 1 for each silent expert. Most windows
+    # fall short of it, and are spared the rest.
     if not (np.bincount(rows, np.log1p(dispersion * mean) / dispersion - 1) > settings.dead_evidence).any():
         return None
     # Sampling alone gives a count this many times its mean as variance, since the reference is a sample too.
@@ -33,9 +43,9 @@ def dead_experts(now: View, usual: View, settings: ConditionSettings) -> Finding
     varied = now.variety >= np.maximum(USUAL_VARIETY * usual.variety, settings.min_variety)
     repeats = max(quantile(_repeats(counts, expected, chance, varied), 0.5), 1)
     surprise = np.minimum(np.log1p(dispersion * mean) / dispersion, mean / repeats)
-    # Some of many experts are silent by chance, so the evidence pays for picking these ones out.
+    # Some of many experts are silent by chance, so the log of the number of ways to pick that many is subtracted.
     layers, experts = counts.shape
-    silent[rows, columns] = unlikely = surprise > 2
+    silent[rows, columns] = unlikely = surprise > MIN_SURPRISE
     picked = silent.sum(axis=1)
     penalty = picked * np.log(np.e * experts / np.maximum(picked, 1))
     strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - penalty) / settings.dead_evidence
@@ -52,8 +62,8 @@ def dead_experts(now: View, usual: View, settings: ConditionSettings) -> Finding
 
 
 def _dispersion_of_losses(counts: Array, expected: Array, chance: Array) -> Array:
-    """The dispersion (CV squared) that is implied by what the speaking experts have lost, beyond chance. [L]"""
-    active = (counts > 0) & (expected > 2)
+    """The dispersion (CV squared) that is implied by what the active experts have lost, beyond chance. [L]"""
+    active = (counts > 0) & (expected > MIN_EXPECTED)
     kept = np.where(active, np.minimum((counts + 1) / (expected + 1), 1), 1)
     # Half the gamma deviance, of losses alone, averages a quarter of the dispersion.
     excess = 4 * (kept - 1 - np.log(kept)).sum(axis=1) - chance * (active / (expected + 2)).sum(axis=1)
@@ -61,22 +71,17 @@ def _dispersion_of_losses(counts: Array, expected: Array, chance: Array) -> Arra
 
 
 def _repeats(counts: Array, expected: Array, chance: Array, varied: Array) -> Array:
-    """How many times each token seems to come: input that repeats itself leaves experts silent by chance. [L]
+    """How often each token seems to be repeated: the counts' misfit to `expected`, over what chance gives. [L]
 
-    So silence counts as misfit too, which hides a fault in most layers. It does not count where repetition cannot
-    explain it: the others fit well, and the input is `varied` or the same experts are silent in nearly all layers.
+    Repeated tokens leave experts silent, so silence counts as misfit too. That would hide a fault in most layers, so it
+    is left out where the active experts fit well, and the input is `varied` or the same experts are silent everywhere.
     """
     routes, active = counts.sum(axis=1), counts > 0
-    expected_active = expected * active
-    misfit = (
-        8
-        * routes
-        * (1 - ratio(np.sqrt(counts * expected_active).sum(axis=1), np.sqrt(routes * expected_active.sum(axis=1))))
-    )
-    active_experts = active.sum(axis=1)
-    silent = 1 - ratio(expected_active.sum(axis=1), expected.sum(axis=1))
-    everywhere = active.sum(axis=0) <= np.count_nonzero(routes) / 10
-    shared = ratio(expected[:, everywhere].sum(axis=1), expected.sum(axis=1)) > 0.9 * silent
-    # Repetition that leaves half of the load silent gives the others a CV squared of 0.15.
-    unexplained = (varied | shared) & (silent < 0.5) & (misfit - chance * active_experts < 0.1 * routes)
-    return ratio(misfit + np.where(unexplained, 0, 4 * routes * silent), chance * (active_experts - 1).clip(1))
+    due = expected * active
+    misfit = 8 * routes * (1 - ratio(np.sqrt(counts * due).sum(axis=1), np.sqrt(routes * due.sum(axis=1))))
+    n_active = active.sum(axis=1)
+    silent = 1 - ratio(due.sum(axis=1), expected.sum(axis=1))
+    everywhere = active.sum(axis=0) <= np.count_nonzero(routes) / RARELY_ACTIVE
+    shared = ratio(expected[:, everywhere].sum(axis=1), expected.sum(axis=1)) > NEARLY_ALL * silent
+    unexplained = (varied | shared) & (silent < MAX_SILENT) & (misfit - chance * n_active < GOOD_FIT * routes)
+    return ratio(misfit + np.where(unexplained, 0, 4 * routes * silent), chance * (n_active - 1).clip(1))

@@ -25,9 +25,11 @@ from moescope.routing.measures import ratio
 from moescope.routing.steps import Array
 from moescope.settings.conditions import ConditionSettings
 
-MANY_LAYERS = 8  # that do not shift alike by chance
-MIN_GROWTH = 1.6  # an expert that was busy already, and now is busier, has met its kind of text
-MIN_LEAD = 0.32  # radians: from no tokens to 10%, or from 25% to 56%
+MANY_LAYERS = 8  # This many layers do not shift alike by chance.
+MIN_GROWTH = 1.6  # A busy expert that grows by less than this factor has only met its kind of text.
+MIN_LEAD = 0.32  # The least gain in arcsin(sqrt(rate)): from no tokens to 10%, or from 25% to 56%.
+PASSING_DISCOUNT = 3  # Other experts' gains that do not last the whole window say less about traffic, by this factor.
+SAME_VARIETY = 0.9  # Two inputs whose varieties are within this ratio are alike, even if both are repetitive.
 
 
 def hot_expert(now: View, usual: View, settings: ConditionSettings) -> Finding | None:
@@ -35,7 +37,8 @@ def hot_expert(now: View, usual: View, settings: ConditionSettings) -> Finding |
     limit = np.maximum(usual.rates + settings.hot_gain, MIN_GROWTH * usual.rates)
     if limit.shape[1] < 2 or not (now.rates > limit).any():
         return None
-    # A mix of requests heats experts by turns, and a fault all the time. On this scale, chance moves all rates alike.
+    # A mix of requests heats experts by turns and a fault does so all the time, so an expert's gain is taken from its
+    # idlest quarter of the window. Rates are compared as arcsin(sqrt(rate)), where chance moves all of them alike.
     lasting, overall, before = np.arcsin(np.sqrt(np.clip([now.least_rates(), now.rates, usual.rates], 0, 1)))
     rows, leader = np.arange(len(before)), (lasting - before).argmax(axis=1)
     leaders = np.arange(before.shape[1]) == leader[:, None]
@@ -43,7 +46,7 @@ def hot_expert(now: View, usual: View, settings: ConditionSettings) -> Finding |
         raised_to_upper_quartile(np.where(leaders, 0, angles - before).max(axis=1)) for angles in (lasting, overall)
     )
     lead, rate, limit = (lasting - before)[rows, leader], now.rates[rows, leader], limit[rows, leader]
-    strength = np.where(rate > limit, lead / (MIN_LEAD + settings.contrast * steady + by_turns / 3), 0)
+    strength = np.where(rate > limit, lead / (MIN_LEAD + settings.contrast * steady + by_turns / PASSING_DISCOUNT), 0)
     return Finding(
         (strength > 1) & ~narrower_input(now, usual, strength > 1),
         rate,
@@ -86,10 +89,10 @@ def entropy_shift(now: View, usual: View, settings: ConditionSettings) -> Findin
     limit = floor + np.sqrt(measures.drift(now.rates, usual.rates))
     together = abs(common) > max(quantile(np.where(np.isnan(shift), np.nan, limit), 0.5), scatter)
     strength = np.abs(shift) / (floor if together else limit + scatter)
-    # A few tokens, over and over, have an entropy of their own.
+    # A few repeated tokens have an unusual entropy in a healthy router too, so repetitive input proves nothing.
     fewer, more = np.minimum(now.variety, usual.variety), np.maximum(now.variety, usual.variety)
     unanimous = together and np.isfinite(shift).sum() >= MANY_LAYERS
-    repetitive = fewer < (np.minimum(settings.min_variety, 0.9 * more) if unanimous else USUAL_VARIETY * more)
+    repetitive = fewer < (np.minimum(settings.min_variety, SAME_VARIETY * more) if unanimous else USUAL_VARIETY * more)
     edge = usual.sharpness + np.sign(shift) * settings.entropy_shift
     return Finding(
         (strength > 1) & ~repetitive,
@@ -104,16 +107,16 @@ def entropy_shift(now: View, usual: View, settings: ConditionSettings) -> Findin
 
 @dataclass(frozen=True)
 class Departure:
-    """Once found, a departure holds on its own level, so that a change of traffic cannot hide it."""
+    """A fault stays reported until its own measure, `level`, recovers, even if traffic changes."""
 
     find: Callable[[View, View, ConditionSettings], Finding | None]
-    level: Callable[[View, Array], Array]  # of a window and the experts [L, E] that were found -> [L]
-    lasting: float = 0.5  # it holds while the level is this far on the way from the usual to its worst
+    level: Callable[[View, Array], Array]  # takes a window and the faulty experts [L, E], and gives [L]
+    lasting: float = 0.5  # The fault holds while the level is beyond this share of the way from usual to worst.
 
 
 DEPARTURES = {
     "entropy_shift": Departure(entropy_shift, lambda now, _: now.entropy),
-    "dead_experts": Departure(dead_experts, load_on, lasting=0.98),
+    "dead_experts": Departure(dead_experts, load_on, lasting=0.98),  # Any real load shows that they are alive.
     "hot_expert": Departure(hot_expert, lambda now, experts: (now.rates * experts).sum(axis=1)),
     "expert_imbalance": Departure(expert_imbalance, lambda now, _: now.spread),
 }

@@ -33,7 +33,7 @@ def device_imbalance(now: View, settings: ConditionSettings, held: Array) -> Fin
 
 
 def cross_device_beyond_random(now: View, settings: ConditionSettings, held: Array) -> Finding | None:
-    """On D devices a route leaves its token's with odds 1 - 1/D, whatever the model. Only more than that is news."""
+    """A random placement on D devices sends 1 - 1/D of routes to another device, so only the excess counts."""
     devices = now.tally.device_routes.shape[1]
     return cross_device_above(now, 1 - 1 / devices + settings.cross_device_excess) if devices else None
 
@@ -48,7 +48,7 @@ def uneven_load(
 
 
 def cross_device_above(now: View, limit: float) -> Finding:
-    """Judged on the mean of layers: in any one layer, it is luck whether the busy experts are near."""
+    """The mean of layers must exceed the limit too: in one layer, it is luck where the busy experts sit."""
     share = now.only(ratio(now.tally.remote, now.tally.located))
     text = "{value:.0%} of routes leave their token's GPU, above {threshold:.0%}"
     return Finding((share > limit) & (layer_mean(share) > limit), share, limit, text)

@@ -1,4 +1,4 @@
-"""A window or a reference as the rules see it."""
+"""A window or a reference as the rules see it, and the comparisons that several rules make."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ from moescope.routing.tally import Tally
 from moescope.routing.variety import RUN_TOKENS
 from moescope.settings.conditions import ConditionSettings
 
-MIN_SAMPLES = 16  # tokens behind an entropy
-USUAL_VARIETY = 0.8  # of the reference's: any less, and repetition may explain a narrower load
+MIN_SAMPLES = 16  # A mean entropy of fewer tokens is too noisy to judge.
+USUAL_VARIETY = 0.8  # Below this share of the reference's variety, repetition may explain a narrower load.
+LOW_VARIETY = 0.5  # Only below this share may it explain a change in a few layers, since it tends to move many.
+FEW_LAYERS = 1 / 4  # Up to this share of the layers counts as a few.
+_MARGIN = 1e-4  # This keeps the log-odds finite where the entropy is 0 or ln E.
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class View:
     @cached_property
     def sharpness(self) -> Array:
         """Log-odds of the entropy within 0 to ln E. Doubled logits add ln 2 (a sharp router) to ln 4 (a flat one)."""
-        filled = (self.entropy / np.log(max(self.rates.shape[1], 2))).clip(1e-4, 1 - 1e-4)
+        filled = (self.entropy / np.log(max(self.rates.shape[1], 2))).clip(_MARGIN, 1 - _MARGIN)
         return np.asarray(np.log((1 - filled) / filled))
 
     def only(self, values: Array) -> Array:
@@ -67,13 +70,14 @@ def load_on(view: View, experts: Array) -> Array:
 
 
 def raised_to_upper_quartile(moved: Array) -> Array:
+    """How far traffic has moved each layer, taken to be no less than it has moved three in four layers. [L]"""
     return np.asarray(np.fmax(moved, quantile(moved, 0.75)))
 
 
 def narrower_input(now: View, usual: View, suspects: Array) -> Array:
-    """Repetition can heat or silence experts, above all in many layers at once. Only the input gives it away."""
-    widespread = suspects.sum() > now.enough.sum() / 4
-    return np.asarray(now.variety < (USUAL_VARIETY if widespread else 0.5) * usual.variety)
+    """Whether the input has become repetitive enough to heat or silence experts in the `suspects` layers. [L]"""
+    widespread = suspects.sum() > now.enough.sum() * FEW_LAYERS
+    return np.asarray(now.variety < (USUAL_VARIETY if widespread else LOW_VARIETY) * usual.variety)
 
 
 def quantile(values: Array, share: float) -> float:

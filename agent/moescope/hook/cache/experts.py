@@ -141,7 +141,7 @@ class ExpertCache:
                 layer.resize(size)
             self._undo = undo.pop_all()
         trim_heap()
-        self.counters()  # The first filling is no step's.
+        self.counters()  # The first filling must not count towards any step.
 
     @classmethod
     def if_configured(
@@ -155,7 +155,7 @@ class ExpertCache:
         return None if size is None else cls(stack, size, maximum)
 
     def publish_through(self, hook: TransformersHook) -> None:
-        """Adds the cache's counters to the watch's steps, and its status to the heartbeat."""
+        """Adds the cache's counters to the hook's steps, and its status to the heartbeat."""
         hook.before_step.append(self._begin_step)
         hook.cache_counters = self.counters
         self._reports = hook.recorder.reports
@@ -204,7 +204,7 @@ class ExpertCache:
             self._undo.close()
 
     def _begin_step(self) -> None:
-        self.counters()  # Whatever a resize or a paused hook left there is not this step's.
+        self.counters()  # This discards what a resize or a paused hook has left in them.
         if time.monotonic() - self._reported > REPORT_SECONDS:
             self._report_status()
 

@@ -47,19 +47,19 @@ class RouteCounter:
             _scatter(self._counts, self._columns(whole), self._weights(first, valid))
             return first.shape[-1]
         if self._counts.is_cpu:
-            # A CPU checks indices itself and raises, so the guard, which costs as much as the counting, can wait.
+            # A CPU checks indices itself and raises, so clamping, which costs as much as counting, is only a fallback.
             sums = self._counts.new_zeros(layers, self._experts)
             with suppress(RuntimeError, IndexError):
-                top_k = self._by_layer(sums, ids, valid, guard=False)
+                top_k = self._by_layer(sums, ids, valid, clamp=False)
                 self._counts[:, EXPERTS] += sums
                 return top_k
-        return self._by_layer(self._counts, ids, valid, guard=True)
+        return self._by_layer(self._counts, ids, valid, clamp=True)
 
     def add_counts(self, counts: Counts) -> None:
         self._counts[:, EXPERTS] += counts.chosen.int()
         self._counts[:, DROPPED] += counts.dropped.int()
 
-    def _by_layer(self, counts: torch.Tensor, ids: Layers, valid: torch.Tensor | None, *, guard: bool) -> Array:
+    def _by_layer(self, counts: torch.Tensor, ids: Layers, valid: torch.Tensor | None, *, clamp: bool) -> Array:
         top_k = np.ones(len(ids), np.int64)
         shape, weights = None, self._ones
         for row, (target, layer) in enumerate(zip(counts.split(1), ids, strict=True)):
@@ -67,12 +67,12 @@ class RouteCounter:
                 if layer.shape != shape:
                     shape, weights = layer.shape, self._weights(layer, valid)
                 layer = layer.to(counts.device, non_blocking=True)
-                _scatter(target, self._columns(layer) if guard else layer.long(), weights)
+                _scatter(target, self._columns(layer) if clamp else layer.long(), weights)
                 top_k[row] = layer.shape[-1]
         return top_k
 
     def _stacked(self, ids: Layers) -> torch.Tensor | None:
-        """None where layers are missing, or differ in shape or device. Trying is cheaper than looking."""
+        """None where layers are missing, or differ in shape or device. Catching the error is cheaper than checking."""
         try:
             return ids if isinstance(ids, torch.Tensor) else torch.stack(ids)  # type: ignore[arg-type]
         except (TypeError, RuntimeError):

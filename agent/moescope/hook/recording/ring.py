@@ -51,8 +51,8 @@ class Slots:
 
     infos: list[SlotInfo]
     counts: Array  # [S, L, columns] of each step
-    logits: Array  # [S, 3, L] see hook.recording.entropy.examine; stale where a note's weight is 0
-    inputs: Array  # each note's `inputs` token ids, end to end; -1 is padding
+    logits: Array  # [S, 3, L] see hook.recording.entropy.examine; stale where an info's weight is 0
+    inputs: Array  # each info's `inputs` token ids, end to end; -1 is padding
 
 
 class Ring:

@@ -19,7 +19,7 @@ Select = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 COOL_STD = 2.0
 COOL_LIMIT = 5.0
 
-# How a router's weights follow from the scores: normalised over the chosen experts or over all, as they are, or not.
+# How a router's weights follow from the scores: normalised over the chosen experts or all, raw, or not at all.
 WEIGHTINGS = ("chosen", "all", "raw", "constant")
 
 
@@ -30,13 +30,13 @@ def armed() -> tuple[str, ...]:
 
 
 class Steering:
-    """One rank's router settings. Around the router's call, in each layer:
+    """Applies the router actions of one rank's tuning. Around the router's call, in each layer:
 
         tempered, biased = steering.shape(row, logits)
         weights, ids = router(biased)
         weights = steering.reweigh(row, weights, ids, tempered, biased)
 
-    Record `tempered` as the logits. With neutral settings every value keeps its bits.
+    Record `tempered` as the logits. With a neutral tuning every value keeps its bits.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class Steering:
                 self.running[row] = tuple(action for action in actions if biased or action != "bias")
 
     def shape(self, row: int, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits to weigh by, and those to choose by. [T, E] -> [T, E], [T, E]"""
+        """The logits that give the weights, and the biased ones that select the experts. [T, E] -> [T, E], [T, E]"""
         running = self.running[row]
         if not running:
             return logits, logits
@@ -86,7 +86,7 @@ class Steering:
         return self._weightings[row]
 
     def prepare(self, tuning: Tuning) -> Callable[[], None]:
-        """Checks the settings, and returns the call that puts them in force."""
+        """Checks the tuning, and returns the call that puts it in force."""
         arrays = tau, bias, cooldown = tuning.dense(self.model)
         used = zip(tau != 1, abs(bias).max(axis=1) > 0, cooldown, strict=True)
         running = [tuple(name for name, on in zip(ROUTER_ACTIONS, flags, strict=True) if on) for flags in used]
@@ -105,7 +105,7 @@ class Steering:
 
 
 def shaped(logits: Tensor, tau: Tensor | None, bias: Tensor | None, cooldown: Tensor | None) -> tuple[Tensor, Tensor]:
-    """As `Steering.shape`, with settings that broadcast against the logits."""
+    """As `Steering.shape`, with values that broadcast against the logits."""
     values = logits if logits.dtype == torch.float64 else logits.float()
     if cooldown is not None:
         std, mean = torch.std_mean(values, -1, correction=0, keepdim=True)

@@ -18,7 +18,7 @@ log = logging.getLogger("moescope")
 
 Original = Callable[..., Any]
 
-_STARTED = time.monotonic()  # The agent may send orders as soon as any rank has loaded, long before the first step.
+_STARTED = time.monotonic()  # The agent may write a schedule once any rank has loaded, long before the first step.
 _hook: SglangHook | None = None  # A process holds one scheduler, and so one target model.
 _unwatched: UnwatchedEngine | None = None
 

@@ -36,13 +36,13 @@ UNARMED_RANKS = (
 class SglangSteering:
     """One rank's part. Make it before graphs are captured, and `start` it after.
 
-    Where routing can change, the first rank reads the orders for all. Elsewhere each rank reads its own, since a pause
-    or a dry run needs no order.
+    Where routing can change, the first rank reads the schedule and broadcasts each update. Elsewhere each rank reads it
+    itself, since a pause or a dry run need not start on the same step in all ranks.
     """
 
     def __init__(self, runner: Any, layers: list[SglangLayer], recorder: Recorder, device: torch.device) -> None:
         self._refusal = _refusal(layers)
-        self.namespace = ""  # of the prefix cache, so that no request reuses KV computed under other settings
+        self.namespace = ""  # of the prefix cache, so that no request reuses KV computed under another tuning
         self._runner = runner
         self._layers = layers
         self._recorder = recorder
@@ -101,7 +101,7 @@ class SglangSteering:
         tempered = biased = logits
         try:
             tempered, biased = steering.shape(row, logits)
-        except Exception as error:  # All ranks have these shapes, so all give up together.
+        except Exception as error:  # Every rank has the same shapes, so all of them stop steering together.
             self._give_up(steering, row, error)
         output = select(hidden, biased, **known)
         if "bias" not in steering.running[row]:

@@ -149,7 +149,7 @@ class _CallLog(TorchFunctionMode):
 
 
 def _probe(router: nn.Module, routed: int | None, tokens: tuple[int, ...]) -> Probe | None:
-    """Runs a stand-in of the router on the CPU, since families differ in their outputs' order and in their scoring."""
+    """Runs a copy of the router on the CPU, since families differ in their outputs' order and in their scoring."""
     try:
         with torch.no_grad(), torch.device("cpu"):
             matrices = router_matrices(router)
@@ -182,20 +182,15 @@ def _cpu_twin(module: nn.Module) -> nn.Module:
     twin = copy.copy(module)
     vars(twin).pop("forward", None)
 
-    def like(tensors: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: None
-            if t is None
-            else _random(t.shape)
-            if t.is_floating_point()
-            else torch.zeros(t.shape, dtype=t.dtype)
-            for name, t in tensors.items()
-        }
+    def like(tensor: torch.Tensor | None) -> torch.Tensor | None:
+        if tensor is None:
+            return None
+        return _random(tensor.shape) if tensor.is_floating_point() else torch.zeros(tensor.shape, dtype=tensor.dtype)
 
     vars(twin).update(
         training=False,
-        _parameters=like(module._parameters),
-        _buffers=like(module._buffers),
+        _parameters={name: like(tensor) for name, tensor in module._parameters.items()},
+        _buffers={name: like(tensor) for name, tensor in module._buffers.items()},
         _modules={name: child and _cpu_twin(child) for name, child in module._modules.items()},
         _forward_hooks={},
         _forward_pre_hooks={},

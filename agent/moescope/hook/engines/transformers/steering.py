@@ -31,7 +31,7 @@ _NO_SCHEDULER = "transformers has no scheduler that could switch its tensor-para
 
 
 class _SubstituteLogits(TorchFunctionMode):
-    """Passes the result of the product with an [E, hidden] matrix through `change`."""
+    """Passes the result of the product with an [E, hidden] matrix through `substitute`."""
 
     def __init__(self, matrix: torch.Size, substitute: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class TransformersSteering(Steering):
                 override(layer.router, "forward", partial(self._around, row, layer, matrices[-1].shape), self._undo)
 
     def follow_schedule(self, hook: TransformersHook, setters: Mapping[str, Setter]) -> None:
-        """From now on, the agent's orders are applied before each step."""
+        """From now on, updates from the agent's schedule are applied before each step."""
         identity = hook.recorder.identity
         refusals = dict.fromkeys(ROUTER_ACTIONS, _NO_SCHEDULER) if identity.ranks > 1 else None
         tuner = Tuner(hook.recorder, self, select=self.select, setters=setters, refusals=refusals)
@@ -79,7 +79,7 @@ class TransformersSteering(Steering):
     def prepare(self, tuning: Tuning) -> Callable[[], None]:
         tau, _, cooldown = tuning.dense(self.model)
         for row in ((tau != 1) | cooldown).nonzero()[0].tolist():
-            self.select(row, torch.zeros(1, self.model.experts))  # It raises, where steering would silently do nothing.
+            self.select(row, torch.zeros(1, self.model.experts))  # This raises if the router cannot be steered.
         return super().prepare(tuning)
 
     @torch.no_grad()
@@ -125,7 +125,7 @@ class TransformersSteering(Steering):
         self._originals[row] = original
 
         def forward(router: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if not running[row] or router is not layer.router:  # The latter is a copy of the model.
+            if not running[row] or router is not layer.router:  # A copy of the model is not steered.
                 return original(router, *args, **kwargs)
             shaped: list[Tensor] = []
 
@@ -142,7 +142,7 @@ class TransformersSteering(Steering):
             at, ids_at = choice_positions(outputs)
             weights, ids = (outputs[each].reshape(len(biased), -1) for each in (at, ids_at))
             outputs[at] = self.reweigh(row, weights, ids, tempered, biased).view_as(outputs[at])
-            if layer.probe is not None:  # Entropy is of the logits that weigh, not of those that choose.
+            if layer.probe is not None:  # The recorded entropy must leave out the bias, which only selects.
                 own = outputs[layer.probe.position]
                 shown = tempered.softmax(-1) if layer.probe.probabilities else tempered
                 outputs[layer.probe.position] = shown[:, : own.shape[-1]].to(own.dtype).reshape(own.shape)

@@ -95,7 +95,7 @@ class VllmHook:
         unseen = [layer for layer, tap, seen in zip(layers, taps, reached, strict=True) if tap and not seen]
         fused = all(layer.source or (layer.runner and layer.runner.is_monolithic) for layer in unseen)
         recorder.unseen([layer.number for layer in unseen], FUSED if fused else UNKNOWN)
-        self._tuner = tuner  # Only now can every layer obey it.
+        self._tuner = tuner  # Updates are accepted only once every layer is wrapped.
 
     def _unrecorded(self, original: Method) -> Method:
         def compile_or_warm_up_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +147,7 @@ class VllmHook:
 
 
 def _key_compiled_graphs() -> None:
-    """vLLM keys its cache of compiled graphs by these variables. A graph has the taps in it, or has not, for good."""
+    """Adds to the key of vLLM's cache of compiled graphs, so that a graph with other taps, or none, is never reused."""
     from vllm import envs
 
     envs.environment_variables["MOESCOPE_TAPS"] = lambda: repr((moescope.__version__, armed(), slow_kernels()))

@@ -61,7 +61,7 @@ class VllmRank:
         return range(batch)[self.shard * size : (self.shard + 1) * size]
 
     def own_rows(self, rows: int, batches: Sequence[int]) -> slice:
-        """This rank's among the rows that its router sees, when the replicas run padded batches of these sizes.
+        """Which of the rows that its router sees are this rank's, when the replicas run padded batches of these sizes.
 
         Depending on the kernel, a router sees this rank's shard, its replica's batch, or all shards of all replicas.
         """

@@ -1,4 +1,4 @@
-"""Steering in vLLM. The scheduler reads the agent's orders, and sends each change inside the batch that it starts with.
+"""Steering in vLLM. The scheduler reads the agent's schedule, and sends each update with the first batch under it.
 
 Every tensor- and pipeline-parallel worker gets that batch, so all switch on the same step and none waits for another.
 """
@@ -67,16 +67,16 @@ def _with_updates(reader: ScheduleReader, steerable: bool, original: Method) -> 
         try:
             output.moescope_update = update
         except AttributeError:
-            log.warning("moescope: this vLLM's batches cannot carry settings, so the change stays pending")
+            log.warning("moescope: this vLLM's batches cannot carry an update, so the change stays pending")
         return output
 
     return schedule
 
 
 def _forget_prefixes(scheduler: Any) -> None:
-    """Keeps new requests from reusing KV of the old settings. vLLM's own reset would preempt the running ones."""
+    """Keeps new requests from reusing KV of the old tuning. vLLM's own reset would preempt the running ones."""
     if scheduler.connector is not None:  # It has blocks on loan under their hashes, and a store of its own.
-        log.warning("moescope: with a KV connector, cached prefixes keep what was computed under the old settings")
+        log.warning("moescope: with a KV connector, cached prefixes keep what was computed under the old tuning")
         return
     if not scheduler.cache_config.enable_prefix_caching:
         return

@@ -56,7 +56,7 @@ def make_tap(staging: Staging, row: int, position: VllmRank, config: Any, fail: 
 
 
 def hook_layer(layer: VllmLayer, row: int, tap: Tap | None, steering: Steering | None, config: Any) -> bool:
-    """Wraps the layer's routing in whichever of the two it is given. False if its ids are out of reach."""
+    """Adds the tap and the steering, where given, to the layer's routing. False if its ids are out of reach."""
     slow = slow_kernels()
     if tap and slow and layer.source is not None and layer.source.capture_fn is None:
         layer.source.capture_fn = lambda ids: tap(ids, None)
@@ -64,7 +64,7 @@ def hook_layer(layer: VllmLayer, row: int, tap: Tap | None, steering: Steering |
     runner = layer.runner
     if runner is None or not hasattr(runner.router, "_compute_routing"):
         return False
-    # Fused decode paths stand back for a capture_fn. All ranks must take the same path, owners of tokens or not.
+    # vLLM skips its fused decode paths if a capture_fn is set. All ranks must take one path, even without a tap.
     if (slow or steering) and runner.router.capture_fn is None:
         runner.router.set_capture_fn(lambda ids: None)
     if tap or steering:
