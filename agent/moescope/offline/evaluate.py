@@ -55,10 +55,8 @@ class Evaluator:
         seen: dict[int, tuple[Tensor, Tensor]] = {}
 
         def keep(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
-            logits, ids = (
-                outputs[position].flatten(end_dim=-2).float().cpu(),
-                outputs[choice_positions(outputs)[1]].flatten().cpu(),
-            )
+            logits = outputs[position].flatten(end_dim=-2).float().cpu()
+            ids = outputs[choice_positions(outputs)[1]].flatten().cpu()
             seen[row] = logits, by_expert(torch.ones_like(ids), ids, self.model.experts)
 
         try:

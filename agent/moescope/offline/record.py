@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -31,13 +32,33 @@ class Tracer:
     def routes(self, token_ids: Sequence[int], new_tokens: int = 0) -> Routes:
         """The routing of a prompt, and of up to `new_tokens` tokens that the model then writes greedily."""
         inputs = torch.tensor([token_ids], device=self._runner.device)
-        with torch.no_grad(), self._listening() as (chosen, entropies):
-            if new_tokens:
-                # The last token written never passes through the model.
-                options = {"max_new_tokens": new_tokens + 1, "do_sample": False, "num_beams": 1}
-                inputs = self._runner.generate(inputs, attention_mask=torch.ones_like(inputs), **options)[:, :-1]
-            else:
-                self._stack.module(input_ids=inputs, use_cache=False)
+        chosen: defaultdict[int, list[torch.Tensor]] = defaultdict(list)  # each layer's ids [T, k], pass by pass
+        entropies: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
+
+        def keep_ids(row: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
+            chosen[row].append(ids.flatten(end_dim=-2).clone())
+
+        def keep_entropy(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
+            entropies[row].append(token_entropy(outputs[position], self._stack.logits_scoring).flatten())
+
+        with torch.no_grad(), ExitStack() as hooks:
+            for row, layer in enumerate(self._stack.layers):
+                if layer.visible:
+                    keep = partial(keep_ids, row)
+                    hooks.enter_context(layer.experts.register_forward_pre_hook(keep, with_kwargs=True))
+                    if layer.router and layer.probe:
+                        keep = partial(keep_entropy, row, layer.probe.position)
+                        hooks.enter_context(layer.router.register_forward_hook(keep))
+            try:
+                if new_tokens:
+                    # The last token written never passes through the model.
+                    options = {"max_new_tokens": new_tokens + 1, "do_sample": False, "num_beams": 1}
+                    inputs = self._runner.generate(inputs, attention_mask=torch.ones_like(inputs), **options)[:, :-1]
+                else:
+                    self._stack.module(input_ids=inputs, use_cache=False)
+            except torch.OutOfMemoryError:
+                raise MoescopeError("the GPU ran out of memory; lower --max-tokens, or give --device auto") from None
         tokens, layers = inputs.shape[1], len(self.model.layers)
         ids = np.full((tokens, layers, self.model.top_k), -1, np.int32)
         entropy = np.zeros((tokens, layers), np.float32)
@@ -50,30 +71,3 @@ class Tracer:
             if self._has_logits:
                 entropy[:, row] = torch.cat(entropies[row]).cpu().numpy()
         return Routes(ids, entropy if self._has_logits else None, self._variety.firsts(inputs[0].cpu().numpy()))
-
-    @contextmanager
-    def _listening(self) -> Iterator[tuple[dict[int, list[torch.Tensor]], dict[int, list[torch.Tensor]]]]:
-        """Collects each layer's ids [T, k] and entropy [T], pass by pass."""
-        chosen: dict[int, list[torch.Tensor]] = {}
-        entropies: dict[int, list[torch.Tensor]] = {}
-
-        def keep_ids(row: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
-            chosen.setdefault(row, []).append(ids.flatten(end_dim=-2).clone())
-
-        def keep_entropy(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
-            entropies.setdefault(row, []).append(token_entropy(outputs[position], self._stack.logits_scoring).flatten())
-
-        with ExitStack() as hooks:
-            for row, layer in enumerate(self._stack.layers):
-                if layer.visible:
-                    hooks.enter_context(
-                        layer.experts.register_forward_pre_hook(partial(keep_ids, row), with_kwargs=True)
-                    )
-                    if layer.router and layer.probe:
-                        keep = partial(keep_entropy, row, layer.probe.position)
-                        hooks.enter_context(layer.router.register_forward_hook(keep))
-            try:
-                yield chosen, entropies
-            except torch.OutOfMemoryError:
-                raise MoescopeError("the GPU ran out of memory; lower --max-tokens, or give --device auto") from None

@@ -29,8 +29,7 @@ class Publisher:
         self.rings: list[Ring] = []  # more than one only if the model moved to another device
         self.on_missed: Callable[[list[int]], None] | None = None  # gets the layers that missed a whole step
         self._folder = folder
-        self._layers = identity.model.layers
-        self._experts = identity.model.experts
+        self._model = identity.model
         self._on_error = on_error
         self._physical = physical
         self._drops = drops
@@ -81,16 +80,14 @@ class Publisher:
             top_k[step] = info.top_k
         tokens = -(-np.einsum("sle->sl", slots.counts[:, :, ROUTED]) // top_k)
         seen = tokens.max(axis=1)
-        scheduled = np.array(
-            [n if info.scheduled is None else info.scheduled for info, n in zip(infos, seen, strict=True)]
-        )
+        scheduled = np.array([seen[at] if info.scheduled is None else info.scheduled for at, info in enumerate(infos)])
         if self.on_missed and (missed := (tokens[scheduled > 0] == 0).any(axis=0)).any():
-            self.on_missed(np.compress(missed, self._layers).tolist())
+            self.on_missed(np.compress(missed, self._model.layers).tolist())
         counts, device_routes = slots.counts[:, :, EXPERTS], None
         if (placement := infos[0].placement) is not None:
             if self._physical:
                 device_routes = placement.by_device(counts.sum(axis=0))
-                counts = np.stack([placement.fold(step, self._experts) for step in counts])
+                counts = np.stack([placement.fold(step, self._model.experts) for step in counts])
             else:
                 device_routes = placement.device_load(counts.sum(axis=0))
         weight = np.array([info.weight for info in infos], np.float32)[:, None]

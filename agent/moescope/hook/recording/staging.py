@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -77,7 +76,7 @@ class Staging:
             if self._without_logits:
                 logits = [None if row in self._without_logits else rows for row, rows in enumerate(logits)]
             weight = step.sample.weight * stride / step.sample.rows.step
-            step = replace(step, sample=Sample(slice(start, min(tokens, start + padded), stride), weight))
+            step = Step(Sample(slice(start, min(tokens, start + padded), stride), weight), step.started)
         self._recorder.end(step, phase, self.ids[:, :tokens], logits, **known)
 
     def _place(self, row: int, start: int, tokens: int) -> torch.Tensor:

@@ -45,10 +45,8 @@ class SglangHook:
         remedy = CONTEXT_PARALLEL if self._split_prompts else FUSED
         self.recorder = Recorder(identity, device, slots=self._slots, remedy=remedy)
         self._rows: OwnRows | None = None
-        self._gapped: list[slice] = []  # runs of layers with the same gaps in their ids
-        for gap, run in groupby(range(len(layers)), lambda row: layers[row].gap):
-            rows = list(run)
-            self._gapped += [slice(rows[0], rows[-1] + 1)] if gap else []
+        runs = (list(run) for gap, run in groupby(range(len(layers)), lambda row: layers[row].gap) if gap)
+        self._gapped = [slice(rows[0], rows[-1] + 1) for rows in runs]  # runs of layers with the same gaps in their ids
         self._warm_up: str | None = "" if get_serving().skip_server_warmup else None
         with self.recorder.guard:
             self._follow_placement()

@@ -66,7 +66,8 @@ def describe(runner: Any, layers: list[SglangLayer]) -> Model:
     experts = metadata.num_logical_experts if metadata else layers[0].experts._num_global_routed
     configs = [layer.config for layer in layers if layer.config]
     config = configs[0] if configs else None
-    top_k = config.top_k - config.num_shared_topk_slots if config else _routed_columns(layers[0].experts)
+    moe = layers[0].experts
+    top_k = config.top_k - config.num_shared_topk_slots if config else int(moe.top_k - moe.num_fused_shared_experts)
     loaded = getattr(runner, "startup_weight_load", None) is None
     held = [layer.experts for layer in layers]
     routed = sum(experts * _expert_size(moe) for moe in held)
@@ -90,10 +91,6 @@ def read_placement(model: Model) -> Placement | None:
     if metadata is not None and (devices > 1 or get_exec().moe.ep_dispatch_algorithm is not None):
         return Placement(metadata.physical_to_logical_map_cpu.numpy()[list(model.layers)], metadata.ep_size)
     return Placement.in_order(len(model.layers), model.experts, devices) if devices > 1 else None
-
-
-def _routed_columns(moe: Any) -> int:
-    return int(moe.top_k - moe.num_fused_shared_experts)
 
 
 def _expert_size(moe: Any) -> int:
