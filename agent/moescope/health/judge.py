@@ -161,6 +161,6 @@ class Judge:
         return np.asarray(np.any([self._latches[name].held for name in CRITICAL], axis=0))
 
     def _view(self, tally: Tally, windows: float) -> View:
-        """Only layers with at least `windows` windows of tokens are judged. A tenth of a bucket is left for rounding."""
+        """Only layers with at least `windows` windows of tokens are judged, less a tenth of a bucket for rounding."""
         enough = tally.tokens > (windows - 0.1 / BUCKETS) * self.settings.window_tokens
         return View(tally, self.model.top_k, enough, self._evidence.least_rates)

@@ -63,11 +63,11 @@ class Tracer:
         ids = np.full((tokens, layers, self.model.top_k), -1, np.int32)
         entropy = np.zeros((tokens, layers), np.float32)
         for row, passes in chosen.items():
-            layer = torch.cat(passes).cpu().numpy()
-            if len(layer) != tokens:
-                raise MoescopeError(f"layer {self.model.layers[row]} routed {len(layer)} rows for {tokens} tokens")
+            own = torch.cat(passes).cpu().numpy()
+            if len(own) != tokens:
+                raise MoescopeError(f"layer {self.model.layers[row]} routed {len(own)} rows for {tokens} tokens")
             # Some families number experts that compute nothing after the real ones.
-            ids[:, row, : layer.shape[1]] = np.where((layer >= 0) & (layer < self.model.experts), layer, -1)
+            ids[:, row, : own.shape[1]] = np.where((own >= 0) & (own < self.model.experts), own, -1)
             if self._has_logits:
                 entropy[:, row] = torch.cat(entropies[row]).cpu().numpy()
         return Routes(ids, entropy if self._has_logits else None, self._variety.firsts(inputs[0].cpu().numpy()))

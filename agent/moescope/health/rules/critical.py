@@ -15,8 +15,8 @@ PROSE_VARIETY = (
 )
 UNKNOWN_VARIETY = 0.5  # The share of the limit that applies where the input is not known, since it may be repetitive.
 FEW_KINDS = 4  # No healthy router treats this many different tokens alike in most of its layers.
-MANY_EXPERTS = 3  # Different tokens share a whole choice of this many experts too rarely for more to matter.
-MIN_NONFINITE = 4  # Fewer tokens than this may be a stray, though they are a large share of a small sample.
+MANY_EXPERTS = 3  # Tokens rarely share this many experts by chance, so a larger top-k lowers the bar no further.
+MIN_NONFINITE = 4  # Fewer tokens than this may be strays, though they are a large share of a small sample.
 
 
 def router_collapse(now: View, settings: ConditionSettings, held: Array) -> Finding:

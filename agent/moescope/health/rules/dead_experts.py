@@ -12,11 +12,11 @@ from moescope.settings.conditions import ConditionSettings
 
 MIN_DISPERSION = 0.25  # Even in steady traffic an expert's rate is taken to vary by half, which is this CV squared.
 MIN_EXPECTED = 2  # An expert that expects no more routes than this is often silent by chance.
-MIN_SURPRISE = 2  # A silence that is less surprising than this, in nats, adds more to the penalty than it is worth.
+MIN_SURPRISE = 2  # A silence that is less surprising than this, in nats, is common by chance, and is not counted.
 NEARLY_ALL = 0.9  # Experts that are silent everywhere must make up this share of a layer's silence to explain it.
 RARELY_ACTIVE = 10  # An expert counts as silent everywhere if it is active in at most one layer of this many.
-MAX_SILENT = 0.5  # Repetition that silences this share of the load gives the active experts a CV squared of 0.15,
-GOOD_FIT = 0.1  # so a CV squared below this one shows that the silence has another cause.
+MAX_SILENT = 0.5  # Where this share of the load or more is silent, repetition is never ruled out.
+GOOD_FIT = 0.1  # A CV squared well below the 0.15 that active experts show if repetition silences half of the load.
 
 
 def dead_experts(now: View, usual: View, settings: ConditionSettings) -> Finding | None:
@@ -36,10 +36,8 @@ def dead_experts(now: View, usual: View, settings: ConditionSettings) -> Finding
         return None
     # Sampling alone gives a count this many times its mean as variance, since the reference is a sample too.
     chance = (1 + ratio(now.tally.tokens, usual.tally.tokens)).astype(np.float32)
-    dispersion = (
-        dispersion
-        + settings.contrast / 2 * raised_to_upper_quartile(_dispersion_of_losses(counts, expected, chance))[rows]
-    )
+    from_traffic = raised_to_upper_quartile(_dispersion_of_losses(counts, expected, chance))
+    dispersion = dispersion + settings.contrast / 2 * from_traffic[rows]
     varied = now.variety >= np.maximum(USUAL_VARIETY * usual.variety, settings.min_variety)
     repeats = max(quantile(_repeats(counts, expected, chance, varied), 0.5), 1)
     surprise = np.minimum(np.log1p(dispersion * mean) / dispersion, mean / repeats)
@@ -78,10 +76,11 @@ def _repeats(counts: Array, expected: Array, chance: Array, varied: Array) -> Ar
     """
     routes, active = counts.sum(axis=1), counts > 0
     due = expected * active
+    # This is the Freeman-Tukey statistic, which is close to chi-squared but less swayed by rare experts.
     misfit = 8 * routes * (1 - ratio(np.sqrt(counts * due).sum(axis=1), np.sqrt(routes * due.sum(axis=1))))
-    n_active = active.sum(axis=1)
+    active_count = active.sum(axis=1)
     silent = 1 - ratio(due.sum(axis=1), expected.sum(axis=1))
     everywhere = active.sum(axis=0) <= np.count_nonzero(routes) / RARELY_ACTIVE
     shared = ratio(expected[:, everywhere].sum(axis=1), expected.sum(axis=1)) > NEARLY_ALL * silent
-    unexplained = (varied | shared) & (silent < MAX_SILENT) & (misfit - chance * n_active < GOOD_FIT * routes)
-    return ratio(misfit + np.where(unexplained, 0, 4 * routes * silent), chance * (n_active - 1).clip(1))
+    unexplained = (varied | shared) & (silent < MAX_SILENT) & (misfit - chance * active_count < GOOD_FIT * routes)
+    return ratio(misfit + np.where(unexplained, 0, 4 * routes * silent), chance * (active_count - 1).clip(1))
