@@ -42,6 +42,11 @@ def override(target: object, name: str, wrap: Callable[[Method], Method], undo: 
         undo.callback(restore)
 
 
+def intercept(target: object, name: str, call: Method, undo: ExitStack | None = None) -> None:
+    """As `override`, with `call(original, self, ...)` for the method. Cheap layers avoid its extra call."""
+    override(target, name, lambda original: lambda *args, **kwargs: call(original, *args, **kwargs), undo)
+
+
 def call_after(kind: Any, name: str, callback: Method) -> None:
     """Calls `callback` after each call of a method of the class `kind`, with the same `self` and arguments."""
     original = getattr(kind, name)

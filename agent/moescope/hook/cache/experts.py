@@ -22,7 +22,7 @@ from moescope.hook.cache.memory import allocate, file_mappings, free_bytes, park
 from moescope.hook.cache.weight import CachedWeight
 from moescope.hook.engines.transformers.hook import TransformersHook
 from moescope.hook.engines.transformers.layers import Layer, RoutedStack
-from moescope.hook.override import Method, override
+from moescope.hook.override import Method, intercept
 from moescope.routing.cache import Popularity, ranking
 from moescope.routing.steps import Array
 
@@ -136,7 +136,7 @@ class ExpertCache:
         with ExitStack() as undo:
             for layer in self._layers:
                 undo.callback(layer.restore)
-                override(layer.module, "forward", partial(self._around, layer), undo)
+                intercept(layer.module, "forward", partial(self._forward, layer), undo)
                 layer.park(mappings, scratch)
                 layer.resize(size)
             self._undo = undo.pop_all()
@@ -212,16 +212,13 @@ class ExpertCache:
         self._reported = time.monotonic()
         self._reports.cache = self.status()
 
-    def _around(self, layer: _LayerCache, original: Method) -> Method:
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            with self._lock:
-                if module is not layer.module or self._removed:  # A copy of the model, or the cache is gone.
-                    return original(module, *args, **kwargs)
-                ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
-                return layer.run(partial(original, module, *args, **kwargs), ids)
-
-        return lambda *args, **kwargs: run(*args, **kwargs)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _forward(self, layer: _LayerCache, original: Method, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            if module is not layer.module or self._removed:  # The first is a copy of the model.
+                return original(module, *args, **kwargs)
+            ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
+            return layer.run(partial(original, module, *args, **kwargs), ids)
 
 
 def _check_cacheable(layer: Layer, weights: dict[str, nn.Parameter]) -> None:

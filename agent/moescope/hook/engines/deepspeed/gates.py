@@ -29,10 +29,6 @@ class GateStack:
     copy: int  # this rank among the tensor-parallel ones, which all route the same tokens
     copies: int
 
-    def fits(self, gate: Any) -> bool:
-        """Step records have one shape, and a pyramid of experts has several."""
-        return _shape(gate) == (self.model.experts, self.model.top_k)
-
 
 def find_gates(model: nn.Module) -> GateStack | None:
     """None for a model without any. An engine from `deepspeed.initialize` or `init_inference` stands for its module."""
@@ -53,7 +49,7 @@ def find_gates(model: nn.Module) -> GateStack | None:
     facts = Model(
         model_label(name),
         tuple(numbers),
-        *mode(map(_shape, gates)),
+        *mode(map(gate_shape, gates)),
         digests=tuple(router_digest([gate.wg.weight]) if gate.wg.weight.numel() else "" for gate in gates),
         parameters=_parameters(stack, layers) if layers and copies == 1 else None,
     )
@@ -87,7 +83,7 @@ def attach_when_called(moe: ModuleType, attach: Callable[[nn.Module], object]) -
     call_after(moe.TopKGate, "__init__", created)
 
 
-def _shape(gate: Any) -> tuple[int, int]:
+def gate_shape(gate: Any) -> tuple[int, int]:
     return gate.wg.out_features, gate.k
 
 

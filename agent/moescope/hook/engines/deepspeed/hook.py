@@ -13,7 +13,7 @@ from torch import Tensor, distributed, nn
 
 from moescope.exchange.folder import Folder
 from moescope.exchange.tuning import ScheduleReader
-from moescope.hook.engines.deepspeed.gates import GateStack
+from moescope.hook.engines.deepspeed.gates import GateStack, gate_shape
 from moescope.hook.facts import identify
 from moescope.hook.override import Method, override
 from moescope.hook.recording.counting import Counts
@@ -69,7 +69,8 @@ class DeepSpeedHook:
             refusals["capacity_factor"] = NO_DROPS
         self._tuner = Tuner(self.recorder, setters={"capacity_factor": self._set_capacity}, refusals=refusals)
         self._reader = ScheduleReader(folder, self._tuner.address)
-        rows = [row for row, gate in enumerate(gates) if stack.fits(gate)]
+        # Step records have one shape, and a pyramid of experts has several.
+        rows = [row for row, gate in enumerate(gates) if gate_shape(gate) == (model.experts, model.top_k)]
         self.recorder.unseen([number for row, number in enumerate(model.layers) if row not in rows], OTHER_SHAPE)
         undo.callback(self._close)
         for row in rows:

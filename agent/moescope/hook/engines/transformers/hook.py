@@ -22,7 +22,7 @@ from moescope.exchange.folder import Folder
 from moescope.hook.engines.transformers.layers import RoutedStack
 from moescope.hook.engines.transformers.padding import Padding, follow_generation
 from moescope.hook.facts import identify
-from moescope.hook.override import Method, override
+from moescope.hook.override import Method, intercept, override
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.routing.steps import DECODE, PREFILL, Array
 
@@ -70,7 +70,7 @@ class TransformersHook:
                     override(layer.router, "forward", keep, undo)
         parts = (part for layer in stack.layers for part in (layer.experts, layer.router) if part is not None)
         for module in {model, stack.module, *parts}:
-            override(module, "_replicate_for_data_parallel", _rebind_methods, undo)
+            intercept(module, "_replicate_for_data_parallel", _rebind_methods, undo)
 
     def _around_step(self, original: Method) -> Method:
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -146,17 +146,13 @@ def _counting_device(devices: set[torch.device]) -> torch.device:
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
-def _rebind_methods(original: Method) -> Method:
+def _rebind_methods(original: Method, module: nn.Module) -> nn.Module:
     """nn.DataParallel copies a module's attributes as they are, which would make each replica run the original."""
-
-    def replicate(module: nn.Module) -> nn.Module:
-        replica: nn.Module = original(module)
-        for name, value in vars(module).items():
-            if isinstance(value, MethodType) and value.__self__ is module:
-                vars(replica)[name] = MethodType(value.__func__, replica)
-        return replica
-
-    return replicate
+    replica: nn.Module = original(module)
+    for name, value in vars(module).items():
+        if isinstance(value, MethodType) and value.__self__ is module:
+            vars(replica)[name] = MethodType(value.__func__, replica)
+    return replica
 
 
 def _keep_ids(current: _ThreadRoutes, row: int, original: Method) -> Method:

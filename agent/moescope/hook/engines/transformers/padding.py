@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from moescope.hook.override import Method, override
+from moescope.hook.override import Method, intercept
 
 
 class Padding(threading.local):
@@ -40,31 +40,22 @@ def _known_to_be_all(flags: torch.Tensor, value: bool) -> bool:
 def follow_generation(model: nn.Module, padding: Padding, undo: ExitStack) -> None:
     """Keeps `padding` current while `model.generate` runs, until `undo` is closed."""
 
-    def generate(original: Method) -> Method:
-        def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return original(self, *args, **kwargs)
-            finally:
-                padding.mask = padding.finished = None
+    def generate(original: Method, owner: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(owner, *args, **kwargs)
+        finally:
+            padding.mask = padding.finished = None
 
-        return wrapper
+    def prepare_inputs(original: Method, owner: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        mask = kwargs.get("attention_mask")
+        if padding.finished is not None and isinstance(mask, torch.Tensor) and mask.ndim == 2:
+            padding.mask = mask
+        return original(owner, *args, **kwargs)
 
-    def prepare_inputs(original: Method) -> Method:
-        def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            mask = kwargs.get("attention_mask")
-            if padding.finished is not None and isinstance(mask, torch.Tensor) and mask.ndim == 2:
-                padding.mask = mask
-            return original(self, *args, **kwargs)
-
-        return wrapper
-
-    def stopping_criteria(original: Method) -> Method:
-        def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            criteria = original(self, *args, **kwargs)
-            padding.finished = torch.zeros(0, dtype=torch.bool)
-            return Observed(criteria)
-
-        return wrapper
+    def stopping_criteria(original: Method, owner: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        criteria = original(owner, *args, **kwargs)
+        padding.finished = torch.zeros(0, dtype=torch.bool)
+        return Observed(criteria)
 
     from transformers import StoppingCriteriaList
 
@@ -81,4 +72,4 @@ def follow_generation(model: nn.Module, padding: Padding, undo: ExitStack) -> No
     }
     if all(hasattr(type(model), name) for name in wrappers):
         for name, wrap in wrappers.items():
-            override(model, name, wrap, undo)
+            intercept(model, name, wrap, undo)

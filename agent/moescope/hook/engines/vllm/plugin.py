@@ -14,7 +14,7 @@ from moescope.hook.engines.vllm.ranks import VllmRank, follow_placement, label
 from moescope.hook.engines.vllm.steering import carry_updates, make_tuner, update_of
 from moescope.hook.engines.vllm.taps import FUSED, Tap, hook_layer, make_tap, slow_kernels
 from moescope.hook.facts import identify
-from moescope.hook.override import Method, call_after, override
+from moescope.hook.override import Method, call_after, intercept, override
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.recording.staging import Staging
 from moescope.hook.steering.router import armed
@@ -34,25 +34,22 @@ def install() -> None:
 
     @warn_on_error(_UNWATCHED)
     def follow_loading(wrapper: Any, *_: Any, **__: Any) -> None:
-        override(wrapper.worker, "load_model", _then_watch)
+        intercept(wrapper.worker, "load_model", _load_then_hook)
 
     call_after(WorkerWrapperBase, "init_device", follow_loading)
     carry_updates()
 
 
-def _then_watch(original: Method) -> Method:
-    def load_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(worker, *args, **kwargs)
-        with warn_on_error(_UNWATCHED):
-            if worker.device.type not in ("cuda", "cpu"):  # There, every step would wait for the copy of its counts.
-                log.warning("moescope: cannot watch a vLLM on %s devices; it runs unwatched", worker.device.type)
-            elif layers := find_layers(worker.get_model(), worker.vllm_config):
-                worker.moescope = VllmHook(worker, layers)
-            else:
-                log.warning("moescope: this worker holds no Mixture-of-Experts layers that it recognises")
-        return result
-
-    return load_model
+def _load_then_hook(original: Method, worker: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(worker, *args, **kwargs)
+    with warn_on_error(_UNWATCHED):
+        if worker.device.type not in ("cuda", "cpu"):  # There, every step would wait for the copy of its counts.
+            log.warning("moescope: cannot watch a vLLM on %s devices; it runs unwatched", worker.device.type)
+        elif layers := find_layers(worker.get_model(), worker.vllm_config):
+            worker.moescope = VllmHook(worker, layers)
+        else:
+            log.warning("moescope: this worker holds no Mixture-of-Experts layers that it recognises")
+    return result
 
 
 class VllmHook:
@@ -72,7 +69,7 @@ class VllmHook:
         self._steps = 0
         with self.recorder.guard:
             _key_compiled_graphs()
-            override(worker, "compile_or_warm_up_model", self._unrecorded)
+            intercept(worker, "compile_or_warm_up_model", self._warm_up_unrecorded)
             override(worker.model_runner, "execute_model", self._recorded)
             self._hook_layers(layers, config, worker.device)
             # Elastic scaling changes the devices under a running engine, so its placement is not followed.
@@ -97,16 +94,13 @@ class VllmHook:
         recorder.unseen([layer.number for layer in unseen], FUSED if fused else UNKNOWN)
         self._tuner = tuner  # Updates are accepted only once every layer is wrapped.
 
-    def _unrecorded(self, original: Method) -> Method:
-        def compile_or_warm_up_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
-            # Warm-up sends made-up requests down the path of real ones.
-            self._warm = False
-            try:
-                return original(worker, *args, **kwargs)
-            finally:
-                self._warm = True
-
-        return compile_or_warm_up_model
+    def _warm_up_unrecorded(self, original: Method, worker: Any, *args: Any, **kwargs: Any) -> Any:
+        # Warm-up sends made-up requests down the path of real ones.
+        self._warm = False
+        try:
+            return original(worker, *args, **kwargs)
+        finally:
+            self._warm = True
 
     def _recorded(self, original: Method) -> Method:
         def execute_model(runner: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
