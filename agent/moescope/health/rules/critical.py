@@ -10,9 +10,7 @@ from moescope.routing.measures import ratio
 from moescope.routing.steps import Array
 from moescope.settings.conditions import ConditionSettings
 
-PROSE_VARIETY = (
-    128  # Ordinary text or code has at least this many different tokens in a run, so the full limit applies.
-)
+PROSE_VARIETY = 128  # Ordinary text or code has at least this many different tokens in a run.
 UNKNOWN_VARIETY = 0.5  # The share of the limit that applies where the input is not known, since it may be repetitive.
 FEW_KINDS = 4  # No healthy router treats this many different tokens alike in most of its layers.
 MANY_EXPERTS = 3  # Tokens rarely share this many experts by chance, so a larger top-k lowers the bar no further.

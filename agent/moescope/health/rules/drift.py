@@ -10,7 +10,6 @@ from moescope.settings.conditions import ConditionSettings
 
 
 def traffic_drift(bits: Array, settings: ConditionSettings, held: Array) -> Finding:
-    layers = above(bits, settings.drift_bits, settings, held) & above(
-        layer_mean(bits), settings.drift_bits, settings, held
-    )
-    return Finding(layers, bits, settings.drift_bits, "load has moved {value:.3f} bits from the baseline")
+    limit = settings.drift_bits
+    layers = above(bits, limit, settings, held) & above(layer_mean(bits), limit, settings, held)
+    return Finding(layers, bits, limit, "load has moved {value:.3f} bits from the baseline")
