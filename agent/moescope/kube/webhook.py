@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import asyncio.sslproto
 import base64
 import json
 import logging
 import signal
-import socket
 import ssl
 import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import threading
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from starlette.requests import ClientDisconnect
 
 from moescope.kube import injection
 from moescope.kube.sidecar import Json, Options
+from moescope.server.guard import Guard
+from moescope.server.listening import Listener, answering
+from moescope.settings.files import written_at
 
 _MAX_BODY = 4 << 20  # the API server's own limit on an object is 3 MiB
+_BODY_SECONDS = 10
 _log = logging.getLogger("moescope.webhook")
 
 
@@ -45,52 +52,42 @@ def review(request: Json, options: Options) -> Json:
     return response | {"warnings": [f"moescope: {note}" for note in notes]}
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
+def create_app(options: Options) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(Guard, max_bytes=_MAX_BODY)
 
-    def do_GET(self) -> None:
-        self._answer(200, {"status": "ok"})
+    @app.get("/{_:path}")
+    async def ready() -> Json:
+        return {"status": "ok"}
 
-    def do_POST(self) -> None:
+    @app.post("/{_:path}")
+    async def admit(request: Request) -> Response:
         try:
-            length = int(self.headers["Content-Length"])
-            if not 0 <= length <= _MAX_BODY:
-                return self._answer(413, {"error": f"the limit is {_MAX_BODY} bytes"})
-            response = review(json.loads(self.rfile.read(length))["request"], self.server.options)
-        except (ValueError, TypeError, KeyError, RecursionError):
-            return self._answer(400, {"error": "expected an AdmissionReview"})
-        return self._answer(200, {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+            response = review((await asyncio.wait_for(request.json(), _BODY_SECONDS))["request"], options)
+        except (ValueError, TypeError, KeyError, RecursionError, ClientDisconnect, TimeoutError):
+            raise HTTPException(400, "expected an AdmissionReview", {"Connection": "close"}) from None
+        answer = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+        return Response(json.dumps(answer), media_type="application/json")
 
-    def _answer(self, status: int, content: Json) -> None:
-        body = json.dumps(content).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Probes would drown the line that `review` logs for each pod."""
+    return app
 
 
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 256  # a scale-up creates pods in bursts, and a dropped call is a pod without a sidecar
+def _tls(certificates: Path) -> ssl.SSLContext:
+    """Looks at the files in every handshake, so that a renewed certificate needs no restart."""
+    files = certificates / "tls.crt", certificates / "tls.key"
 
-    def __init__(self, host: str, port: int, certificates: Path, options: Options) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.options, self._certificates = options, certificates
-        super().__init__((host.strip("[]"), port), _Handler)
-
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        # Read for each connection, so that a renewed certificate needs no restart.
+    @lru_cache(maxsize=1)
+    def loaded(*_written: int | None) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(self._certificates / "tls.crt", self._certificates / "tls.key")
-        request.settimeout(10)
-        with context.wrap_socket(request, server_side=True) as secured:
-            super().finish_request(secured, client_address)
+        try:
+            context.load_cert_chain(*files)
+        except OSError as error:
+            _log.warning("cannot use the certificate in %s: %r", certificates, error)
+        return context
 
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        _log.warning("a connection from %s failed: %r", client_address[0], sys.exception())
+    first = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    first.sni_callback = lambda connection, *_: setattr(connection, "context", loaded(*map(written_at, files)))
+    return first
 
 
 def main() -> None:
@@ -102,7 +99,10 @@ def main() -> None:
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # a container's first process has no default handler
-    _Server(args.host, args.port, args.certificates, Options(**args.options)).serve_forever()
+    # asyncio gives each TLS connection a buffer of 256 KiB, which in all would be half of the chart's memory limit.
+    asyncio.sslproto.SSLProtocol.max_size = 32 << 10
+    with answering(create_app(Options(**args.options)), Listener(args.host, args.port), _tls(args.certificates)):
+        threading.Event().wait()
 
 
 if __name__ == "__main__":
