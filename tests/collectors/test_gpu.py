@@ -15,6 +15,7 @@ GIB = 2**30
 # Answers each line of wanted UUIDs with what the collector has at that moment.
 PROBE = """
 import json, sys
+from pydantic_core import to_json
 from moescope.collectors import gpu
 from moescope.collectors.nvml import poller
 from moescope.errors import MoescopeError
@@ -30,7 +31,8 @@ for line in sys.stdin:
                 samples[" ".join([metric.name.removeprefix("moe_gpu_"), index, *labels])] = value
     except MoescopeError as raised:
         error = str(raised)
-    print(json.dumps(samples | {"error": error, "rows": collector.snapshot()}, allow_nan=False), flush=True)
+    rows = json.loads(to_json(collector.snapshot(), inf_nan_mode="null"))
+    print(json.dumps(samples | {"error": error, "rows": rows}, allow_nan=False), flush=True)
 collector.stop()
 """
 

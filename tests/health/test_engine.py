@@ -38,7 +38,7 @@ class Watch:
 
     @property
     def baseline(self):
-        return self.health.describe()["baseline"]
+        return vars(self.health.describe().baseline)
 
 
 def test_a_restart_keeps_the_baseline_even_without_a_clean_stop(tmp_path):
@@ -141,7 +141,7 @@ def test_each_critical_episode_saves_one_snapshot_and_old_ones_go(tmp_path):
         os.utime(old, (age, age))
     watch = Watch(tmp_path, conditions={"snapshots": 2})
     watch.feed(PROSE + collapsed(PROSE, 2))
-    snapshot = watch.health.describe()["snapshot"]
+    snapshot = watch.health.describe().snapshot
     assert set(map(str, (tmp_path / "snapshots").iterdir())) == {snapshot, str(old)}
     assert open_routing(snapshot).tally().counts[2].tolist() == [2048] * 4 + [0] * 28
 

@@ -1,6 +1,6 @@
 """The routes under /api/v1/control."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from moescope.errors import MoescopeError
@@ -16,7 +16,7 @@ JobState = Literal["sampling", "pending", "measuring", "done", "failed"]
 class Request:
     """What a person asks for with `rebalance`. Its fields are the command's options, and `ttl` is in seconds."""
 
-    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
+    __pydantic_config__ = {"extra": "forbid", "strict": True}  # noqa: RUF012
 
     tau: float | Literal["auto"] | None = None
     bias: float | None = None  # the bound to fit one within
@@ -86,8 +86,8 @@ class Recommendation:
 @dataclass(frozen=True)
 class JournalEntry:
     time: float  # Unix
-    model: str
-    engine: str
+    model: str = field(default="", kw_only=True)  # Release 0.1.0 leaves the labels out of its answers.
+    engine: str = field(default="", kw_only=True)
     action: str
     source: str  # "manual", "automatic" or "config"
     outcome: str
@@ -96,8 +96,9 @@ class JournalEntry:
 
 @dataclass(frozen=True)
 class EngineControl:
-    model: str
-    engine: str
+    model: str = ""  # Release 0.1.0 leaves the labels out of /api/v1/status.
+    engine: str = ""
+    _: KW_ONLY
     frozen: bool
     auto: list[str]
     in_force: list[InForce]

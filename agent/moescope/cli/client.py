@@ -2,72 +2,77 @@
 
 from __future__ import annotations
 
-import http.client
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
-from urllib.parse import urlencode, urlsplit
+from typing import Annotated, Any, TypeVar
+from urllib.parse import urlencode
 
-import typer
+from typer import Option
 
+from moescope.cli.http import bearer, send, split_login
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
 from moescope.exchange.presence import ADDRESS, TOKEN, read_notice
+from moescope.exchange.users import AGENT_UID, check_owner
 
 DEFAULT_URL = "http://127.0.0.1:9663"
 
-Dir = Annotated[Path | None, typer.Option("--dir", help="The exchange folder. By default MOESCOPE_DIR, else your own.")]
-Url = Annotated[str | None, typer.Option("--url", help="The agent's address. A write then needs MOESCOPE_TOKEN.")]
-ModelLabel = Annotated[str | None, typer.Option("--model", help="The model, where the agent watches several.")]
-EngineLabel = Annotated[str | None, typer.Option("--engine", help="The engine, where the agent watches several.")]
+T = TypeVar("T")
+
+Dir = Annotated[Path | None, Option("--dir", help="The exchange folder. By default MOESCOPE_DIR, else your own.")]
+Url = Annotated[str | None, Option("--url", help="The agent's address. A write then needs MOESCOPE_TOKEN.")]
+ModelLabel = Annotated[str | None, Option("--model", help="The model, where the agent watches several.")]
+EngineLabel = Annotated[str | None, Option("--engine", help="The engine, where the agent watches several.")]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Client:
     url: str
     token: str | None
+    labels: dict[str, str | None]  # `model` and `engine`, for every request
+    refusal: str  # what to say if the agent wants a token that it did not get
 
     @classmethod
-    def find(cls, dir: Path | None = None, url: str | None = None) -> Client:
+    def find(cls, dir: Path | None, url: str | None, model: str | None = None, engine: str | None = None) -> Client:
         """The agent at `url`, else the one that watches the folder, else the one at the default address."""
         folder = Folder.at(dir)
-        address, given = read_notice(folder, ADDRESS), os.environ.get("MOESCOPE_TOKEN")
+        address, token = read_notice(folder, ADDRESS), os.environ.get("MOESCOPE_TOKEN")
         if url is None and address is None and (dir or os.environ.get("MOESCOPE_DIR")):
             raise MoescopeError(f"no agent watches {folder.root}; start one with `moescope agent --dir {folder.root}`")
-        url = url or address or DEFAULT_URL
-        url = (url if "://" in url else f"http://{url}").rstrip("/")
-        # A folder's token goes only to that folder's agent.
-        return cls(url, (read_notice(folder, TOKEN) if url == address else None) or given)
+        refusal = "the agent refused the token; run as its user with --dir, or set MOESCOPE_TOKEN"
+        if token and address and not url:
+            try:  # Whoever can write the address could point it at a server of their own.
+                for path in (folder.agent, folder.agent / ADDRESS):
+                    check_owner(path, path.lstat().st_uid, AGENT_UID)
+            except OSError as error:
+                token, refusal = None, f"MOESCOPE_TOKEN was not sent: {error}"
+        url, _ = split_login(url or address or DEFAULT_URL, "the agent's address")
+        if url == address:  # A folder's token goes only to that folder's agent.
+            token = read_notice(folder, TOKEN) or token
+        return cls(url, token, {"model": model, "engine": engine}, refusal)
 
-    def get(self, path: str, **query: Any) -> Any:
-        return self.call("GET", path, **query)
+    def call(self, method: str, route: str, kind: type[T], body: Any = None, *, timeout: float = 30, **query: Any) -> T:
+        """The answer of /api/v1/`route`, as a `kind`. Raises MoescopeError with the agent's reason."""
+        import msgspec
 
-    def call(self, method: str, path: str, body: Any = None, *, timeout: float = 30, **query: object) -> Any:
-        """The JSON answer. Query values that are None are left out. Raises MoescopeError with the agent's reason."""
-        headers = {"Content-Type": "application/json"}
-        if self.token and method != "GET":
-            headers["Authorization"] = f"Bearer {self.token.strip()}"
-        asked = urlencode({name: value for name, value in query.items() if value is not None})
+        asked = urlencode({name: value for name, value in (self.labels | query).items() if value is not None})
+        authorization = None if method == "GET" else bearer(self.token)
+        content = None if body is None else json.dumps(body).encode()
         try:
-            parts = urlsplit(self.url)
-            connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-            connection = connect(parts.netloc, timeout=timeout)
-            connection.request(
-                method, f"{parts.path}{path}?{asked}", None if body is None else json.dumps(body), headers
-            )
-            with connection.getresponse() as response:
-                text = response.read()
-            connection.close()
-        except (OSError, ValueError, http.client.HTTPException) as error:
+            response = send(method, f"{self.url}/api/v1/{route}?{asked}", authorization, timeout, content)
+        except ConnectionError as error:
             raise MoescopeError(f"no agent answers at {self.url!r} ({error}); give --dir or --url") from None
         if response.status == 401:
-            raise MoescopeError("the agent refused the token; run as its user with --dir, or set MOESCOPE_TOKEN")
+            raise MoescopeError(self.refusal)
         try:
-            answer = json.loads(text or "null")
-        except ValueError:
+            answer = response.json()
+        except (ValueError, RecursionError):
             raise MoescopeError(f"{self.url!r} answered {response.status}, and not as a moescope agent") from None
         if response.status >= 400:
             raise MoescopeError(str(answer.get("detail", answer) if isinstance(answer, dict) else answer))
-        return answer
+        try:
+            return msgspec.convert(answer, kind)
+        except msgspec.ValidationError as error:
+            raise MoescopeError(f"{self.url!r} is no moescope agent that this version can read: {error}") from None

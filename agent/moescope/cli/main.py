@@ -1,15 +1,14 @@
-"""The `moescope` command. Only the subcommand that was asked for is imported."""
+"""The `moescope` command."""
 
 from __future__ import annotations
 
-import importlib
-import sys
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from moescope import __version__
-from moescope.errors import MoescopeError, printable
+from moescope.cli.group import Group, new_app, run_app
 
 COMMANDS = {
     "demo": "Show the whole product on one machine.",
@@ -25,20 +24,8 @@ COMMANDS = {
 }
 
 
-def new_app() -> typer.Typer:
-    # Rich would double the start-up time of --help.
-    return typer.Typer(
-        add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
-    )
-
-
-def run_app(app: typer.Typer) -> None:
-    """Runs it, with one line and status 2 for an error that the user can mend."""
-    try:
-        app()
-    except MoescopeError as error:
-        print(f"error: {printable(error)}", file=sys.stderr)
-        sys.exit(2)
+class _Moescope(Group):
+    package, summaries = "moescope.cli", COMMANDS
 
 
 def _show_version(asked: bool) -> None:
@@ -47,21 +34,11 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def moescope(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Health monitor for Mixture-of-Experts inference."""
+
+
 def main() -> None:
-    app = new_app()
-
-    @app.callback()
-    def moescope(
-        version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
-    ) -> None:
-        """Health monitor for Mixture-of-Experts inference."""
-
-    for name, summary in COMMANDS.items():
-        module = importlib.import_module(f"moescope.cli.{name}") if sys.argv[1:2] == [name] else None
-        if module is None:
-            app.command(name, short_help=summary)(lambda: None)
-        elif hasattr(module, "app"):
-            app.add_typer(module.app, name=name)
-        else:
-            app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
-    run_app(app)
+    run_app(new_app(cls=_Moescope, callback=moescope, no_args_is_help=True))

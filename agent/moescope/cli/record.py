@@ -2,46 +2,39 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
+from typer import Option
 
 from moescope.cli.client import Client, Dir, EngineLabel, Url
 from moescope.errors import MoescopeError, printable
 
-
-class Dtype(StrEnum):
-    auto = "auto"
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 def command(
-    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write: .npz for a trace, .json for a load.")],
+    out: Annotated[Path, Option("--out", "-o", help="The file to write: .npz for a trace, .json for a load.")],
     model: Annotated[
-        str | None, typer.Option(help="Trace: the name on the Hub, or a folder. Load: one of the agent's models.")
+        str | None, Option(help="Trace: the name on the Hub, or a folder. Load: one of the agent's models.")
     ] = None,
-    prompts: Annotated[Path | None, typer.Option(help="Trace: text with one prompt a line, or JSON Lines.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="Trace: cut each prompt here.")] = 2048,
-    new_tokens: Annotated[int, typer.Option(min=0, help="Trace: also record this much of each answer.")] = 0,
-    dtype: Annotated[Dtype, typer.Option(help="Trace: on a CPU, auto is float32.")] = Dtype.auto,
-    device: Annotated[str | None, typer.Option(help="Trace: such as cpu or cuda:1. By default a GPU, if any.")] = None,
+    prompts: Annotated[Path | None, Option(help="Trace: text with one prompt a line, or JSON Lines.")] = None,
+    max_tokens: Annotated[int, Option(min=1, help="Trace: cut each prompt here.")] = 2048,
+    new_tokens: Annotated[int, Option(min=0, help="Trace: also record this much of each answer.")] = 0,
+    dtype: Annotated[Dtype, Option(help="Trace: on a CPU, auto is float32.")] = "auto",
+    device: Annotated[str | None, Option(help="Trace: such as cpu or cuda:1. By default a GPU, if any.")] = None,
     dir: Dir = None,
     url: Url = None,
     engine: EngineLabel = None,
-    window: Annotated[
-        bool, typer.Option("--window", help="Load: the sliding window, not all since the start.")
-    ] = False,
+    window: Annotated[bool, Option("--window", help="Load: the sliding window, not all since the start.")] = False,
 ) -> None:
     """Save a trace of --model on --prompts, or else a running agent's load. Neither holds any prompt text."""
     from moescope.formats import read_load_document, write_load
 
     if prompts is None and out.suffix != ".npz":
-        asked = {"model": model, "engine": engine, "over": "window" if window else "total"}
-        load = read_load_document(Client.find(dir, url).get("/api/v1/load", **asked))
+        client = Client.find(dir, url, model, engine)
+        load = read_load_document(client.call("GET", "load", object, over="window" if window else "total"))
         write_load(out, load.model, load.tally())
         wrote = f"the load of {load.tokens:,} tokens through {load.model.name}"
     elif model is None or prompts is None:
@@ -51,7 +44,7 @@ def command(
     elif out.exists() and prompts.exists() and out.samefile(prompts):
         raise MoescopeError("--out would overwrite the prompts; name another file")
     else:
-        wrote = _trace(out, model, prompts, max_tokens, new_tokens, dtype.value, device)
+        wrote = _trace(out, model, prompts, max_tokens, new_tokens, dtype, device)
     typer.echo(printable(f"Wrote {wrote} to {out}"))
 
 

@@ -3,42 +3,36 @@
 from __future__ import annotations
 
 import json
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, get_args
 
 import typer
+from typer import Option
 
 from moescope.errors import MoescopeError, printable
 
-
-class Severity(StrEnum):
-    info = "info"
-    warning = "warning"
-    critical = "critical"
+Severity = Literal["info", "warning", "critical"]
 
 
 def command(
     file: Annotated[Path, typer.Argument(help="A trace, a load file, an engine's dump or a CSV.", show_default=False)],
-    baseline: Annotated[Path | None, typer.Option(help="An earlier run of the model to compare with.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="OUT", help="Write one self-contained HTML file.")] = None,
+    baseline: Annotated[Path | None, Option(help="An earlier run of the model to compare with.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    html: Annotated[Path | None, Option(metavar="OUT", help="Write one self-contained HTML file.")] = None,
     fail_on: Annotated[
-        Severity | None, typer.Option(case_sensitive=False, help="Exit with 1 if a condition this severe holds.")
+        Severity | None, Option(case_sensitive=False, help="Exit with 1 if a condition this severe holds.")
     ] = None,
     require_verdict: Annotated[
-        bool, typer.Option("--require-verdict", help="Exit with 1 if there are too few tokens to judge.")
+        bool, Option("--require-verdict", help="Exit with 1 if there are too few tokens to judge.")
     ] = False,
-    profile: Annotated[str | None, typer.Option(help="adaptive or fixed, as for the agent.")] = None,
+    profile: Annotated[str | None, Option(help="adaptive or fixed, as for the agent.")] = None,
     config: Annotated[
-        Path | None, typer.Option(envvar="MOESCOPE_CONFIG", help="The agent's settings file, for its thresholds.")
+        Path | None, Option(envvar="MOESCOPE_CONFIG", help="The agent's settings file, for its thresholds.")
     ] = None,
-    step_tokens: Annotated[int, typer.Option(min=1, help="Tokens in a step, for overflow and the cache.")] = 512,
-    devices: Annotated[
-        int | None, typer.Option(min=2, help="Also judge this many GPUs, with the experts in order.")
-    ] = None,
-    experts: Annotated[int | None, typer.Option(min=1, help="Experts in a layer, if the file does not say.")] = None,
-    top_k: Annotated[int | None, typer.Option(min=1, help="Experts for a token, if the file does not say.")] = None,
+    step_tokens: Annotated[int, Option(min=1, help="Tokens in a step, for overflow and the cache.")] = 512,
+    devices: Annotated[int | None, Option(min=2, help="Also judge this many GPUs, with the experts in order.")] = None,
+    experts: Annotated[int | None, Option(min=1, help="Experts in a layer, if the file does not say.")] = None,
+    top_k: Annotated[int | None, Option(min=1, help="Experts for a token, if the file does not say.")] = None,
 ) -> None:
     """Say whether the routing in a file is healthy, what changed, and what to do."""
     from moescope.formats.recording import writing
@@ -46,11 +40,7 @@ def command(
     from moescope.report.scan import ScanOptions
     from moescope.settings.sources import load_settings
 
-    if (
-        html
-        and html.exists()
-        and any(source and source.exists() and html.samefile(source) for source in (file, baseline))
-    ):
+    if html and html.exists() and any(path and path.exists() and html.samefile(path) for path in (file, baseline)):
         raise MoescopeError("--html would overwrite the input; name another file")
     settings = load_settings({"profile": profile}, config)
     devices = devices or settings.what_if_devices or None
@@ -71,8 +61,8 @@ def command(
         from moescope.report.terminal import show
 
         show(document, Console())
-    levels = list(Severity)
-    severe = levels[levels.index(fail_on) :] if fail_on else []
+    levels = get_args(Severity)
+    severe = levels[levels.index(fail_on) :] if fail_on else ()
     if failed := [held["condition"] for held in document["conditions"] if held["severity"] in severe]:
         typer.echo(f"Failed on {', '.join(failed)}", err=True)
         raise typer.Exit(1)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
+from moescope.api.status import GpuStatus
 from moescope.collectors.metric import Metric, Sample
 from moescope.collectors.nvml.device import THROTTLE_REASONS, Reading
 from moescope.collectors.nvml.poller import GpuState, Poller
@@ -67,9 +67,8 @@ class GpuCollector:
         if problem := self.problem:
             raise MoescopeError(problem)
 
-    def snapshot(self) -> list[dict[str, Any]]:
-        """One JSON-ready row per GPU, with None for what is not known."""
-        return [_row(gpu) for gpu in sorted(self._poller.states(), key=lambda gpu: (gpu.index or 0, gpu.uuid))]
+    def snapshot(self) -> list[GpuStatus]:
+        return [_status(gpu) for gpu in sorted(self._poller.states(), key=lambda gpu: (gpu.index or 0, gpu.uuid))]
 
 
 def _state_samples(gpu: GpuState, *labels: str) -> Iterator[Sample]:
@@ -108,16 +107,10 @@ def _reading_samples(reading: Reading, *labels: str) -> Iterator[Sample]:
         yield LINK_UTILISATION(link.utilisation, *labels, name)
 
 
-def _row(gpu: GpuState) -> dict[str, Any]:
-    reading = gpu.reading
-    names = ("utilisation", "memory_used", "memory_total", "power", "temperature")
-    numbers = {name: getattr(reading, name, math.nan) for name in names}
-    numbers |= {link: getattr(reading, link).utilisation if reading else math.nan for link in ("pcie", "nvlink")}
-    return {
-        "index": gpu.index,
-        "uuid": gpu.uuid or None,
-        "name": gpu.name or None,
-        "up": gpu.up,
-        "throttled": list(reading.throttled) if reading and reading.throttled is not None else None,
-        **{name: None if math.isnan(value) else value for name, value in numbers.items()},
-    }
+def _status(gpu: GpuState) -> GpuStatus:
+    identity = gpu.index, gpu.uuid or None, gpu.name or None, gpu.up
+    if (reading := gpu.reading) is None:
+        return GpuStatus(*identity)
+    names = ("throttled", "utilisation", "memory_used", "memory_total", "power", "temperature")
+    values = {name: getattr(reading, name) for name in names}
+    return GpuStatus(*identity, **values, pcie=reading.pcie.utilisation, nvlink=reading.nvlink.utilisation)

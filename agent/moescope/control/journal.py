@@ -41,7 +41,7 @@ class Journal:
         return [entry for entry in reversed(self._entries) if (entry.model, entry.engine) == labels]
 
     def write(self, labels: tuple[str, ...], action: str, source: str, outcome: str, text: str) -> None:
-        entry = JournalEntry(time.time(), labels[0], labels[1], action, source, outcome, text)
+        entry = JournalEntry(time.time(), action, source, outcome, text, model=labels[0], engine=labels[1])
         self._entries.append(entry)
         self.counts[*labels, action, outcome] += 1
         level = logging.WARNING if outcome in ("failed", "rolled_back") else logging.INFO

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from moescope import __version__
+from moescope.api.status import EngineStatus, Status
 from moescope.collectors.nvml.device import device_count
 from moescope.doctor.diagnosis import Diagnosis
 from moescope.errors import MoescopeError
@@ -22,32 +22,31 @@ _NO_ENGINE = (
 )
 
 
-def check_status(status: dict[str, Any]) -> Iterator[Diagnosis]:
-    """`status` is the answer of /api/v1/status."""
-    if status["version"] != __version__:
-        yield Diagnosis("note", "agent", f"it is moescope {status['version']}, and this command is {__version__}")
-    for problem in status["problems"]:
-        yield Diagnosis("fault", "agent", problem)
-    engines = status["engines"]
+def check_status(status: Status) -> Iterator[Diagnosis]:
+    if status.version != __version__:
+        yield Diagnosis("note", "agent", f"it is moescope {status.version}, and this command is {__version__}")
+    yield from (Diagnosis("fault", "agent", problem) for problem in status.problems)
+    yield from (Diagnosis("note", "agent", note) for note in status.notes)
+    engines = status.engines
     if not engines:
-        yield Diagnosis("fault", "engine", f"none has published to {status['dir']}", _NO_ENGINE)
-    live = [engine for engine in engines if engine["ranks"] or engine["kind"] == "replay"]
+        yield Diagnosis("fault", "engine", f"none has published to {status.dir}", _NO_ENGINE)
+    live = [engine for engine in engines if engine.ranks or engine.kind == "replay"]
     for engine in live or engines:  # One that has ended matters only if no other took its place.
         yield from _check_engine(engine)
-    if problem := status["gpu_problem"]:
-        uses_gpus = any(rank["gpus"] for engine in engines for rank in engine["ranks"])
+    if problem := status.gpu_problem:
+        uses_gpus = any(rank.gpus for engine in engines for rank in engine.ranks)
         yield Diagnosis("fault" if uses_gpus else "note", "nvml", problem, "Only the GPU metrics are affected.")
     else:
-        yield Diagnosis("ok", "nvml", f"GPUs that the agent reads: {len(status['gpus'])}")
+        yield Diagnosis("ok", "nvml", f"GPUs that the agent reads: {len(status.gpus)}")
 
 
 def check_nvml() -> Diagnosis:
-    """From here, for want of an agent. NVML can hang, so a thread asks it."""
+    """Asks NVML directly, for when no agent answers. NVML can hang, so a thread does the asking."""
     answers = [Diagnosis("fault", "nvml", "NVML does not answer", "Look for a lost GPU with nvidia-smi and dmesg.")]
 
     def ask() -> None:
         try:
-            answers.append(Diagnosis("ok", "nvml", f"GPUs in sight: {device_count()}"))
+            answers.append(Diagnosis("ok", "nvml", f"visible GPUs: {device_count()}"))
         except MoescopeError as error:
             answers.append(Diagnosis("note", "nvml", str(error), "Only the GPU metrics are affected."))
 
@@ -57,49 +56,49 @@ def check_nvml() -> Diagnosis:
     return answers[-1]
 
 
-def _check_engine(engine: dict[str, Any]) -> Iterator[Diagnosis]:
-    name, ranks, kind = f"{engine['model']} on {engine['engine']}", engine["ranks"], engine["kind"]
+def _check_engine(engine: EngineStatus) -> Iterator[Diagnosis]:
+    name, ranks, kind = f"{engine.model} on {engine.engine}", engine.ranks, engine.kind
     if kind == "replay":
         yield Diagnosis("ok", "engine", f"{name} is a replayed trace")
         return
     if not ranks:
         remedy = "Start it again, with the same MOESCOPE_DIR."
-        yield Diagnosis("fault", "engine", f"{name} ended {engine['age_seconds']:.0f} s ago", remedy)
+        yield Diagnosis("fault", "engine", f"{name} ended {engine.age_seconds:.0f} s ago", remedy)
         return
     yield _liveness(name, engine)
-    if kind in TESTED and not f"{engine['version']}.".startswith(f"{TESTED[kind]}."):
+    if kind in TESTED and not f"{engine.version}.".startswith(f"{TESTED[kind]}."):
         yield Diagnosis(
-            "note", "versions", f"{name} is {kind} {engine['version']}; moescope is tested with {TESTED[kind]}"
+            "note", "versions", f"{name} is {kind} {engine.version}; moescope is tested with {TESTED[kind]}"
         )
-    if engine["partial"]:
+    if engine.partial:
         remedy = "Prometheus adds up the pods. If there is only one, some ranks lack the plugin or MOESCOPE_DIR."
         yield Diagnosis("note", "engine", f"only some ranks of {name} publish here", remedy)
     yield from _check_coverage(name, engine)
 
 
-def _liveness(name: str, engine: dict[str, Any]) -> Diagnosis:
-    if failed := next((rank for rank in engine["ranks"] if rank["error"]), None):
-        text = f"rank {failed['rank']} of {name} has stopped recording: {failed['error']}"
-        return Diagnosis("fault", "engine", text, "It serves on, and its log has the traceback. Restart it to record.")
-    if not engine["up"]:
+def _liveness(name: str, engine: EngineStatus) -> Diagnosis:
+    if failed := next((rank for rank in engine.ranks if rank.error), None):
+        text = f"rank {failed.rank} of {name} has stopped recording: {failed.error}"
+        return Diagnosis(
+            "fault", "engine", text, "It still serves, and its log has the traceback. Restart it to record."
+        )
+    if not engine.up:
         remedy = "See whether it has died or hangs, and whether it can still write to the folder."
         return Diagnosis("fault", "engine", f"a rank of {name} is gone or silent", remedy)
-    return Diagnosis("ok", "engine", f"{name} is up; ranks here: {len(engine['ranks'])}")
+    return Diagnosis("ok", "engine", f"{name} is up; ranks here: {len(engine.ranks)}")
 
 
-def _check_coverage(name: str, engine: dict[str, Any]) -> Iterator[Diagnosis]:
-    reports = [rank["unseen"] for rank in engine["ranks"] if rank["unseen"]]
-    shares = dict(zip(engine["layers"], engine["by_layer"]["coverage"], strict=True))
+def _check_coverage(name: str, engine: EngineStatus) -> Iterator[Diagnosis]:
+    reports = [rank.unseen for rank in engine.ranks if rank.unseen]
+    shares = dict(zip(engine.layers, engine.by_layer["coverage"], strict=True))
     known = {layer: share for layer, share in shares.items() if share is not None}
     missed = {layer for layer, share in known.items() if share < _COVERED}
-    # Before any traffic, the hook's own word is all there is.
-    missed |= {layer for report in reports for layer in report["layers"] if layer not in known}
+    # Before any traffic, only the ranks' reports tell which layers are missed.
+    missed |= {layer for report in reports for layer in report.layers if layer not in known}
     if missed:
-        remedy = (
-            " ".join(dict.fromkeys(report["remedy"] for report in reports)) or "A fused kernel may bypass the hook."
-        )
+        remedy = " ".join(dict.fromkeys(report.remedy for report in reports)) or "A fused kernel may bypass the hook."
         yield Diagnosis("fault", "coverage", f"the hook misses tokens in layers {sorted(missed)} of {name}", remedy)
-    elif any(action["action"] == "paused" for action in engine["control"].get("in_force", ())):
+    elif any(change.action == "paused" for change in engine.control.in_force):
         yield Diagnosis("fault", "coverage", f"the hook in {name} is paused", "Run `rebalance --reset`.")
     elif not known:
         remedy = "Send it a request. Warm-up, health probes and hits in the prefix cache are not counted."

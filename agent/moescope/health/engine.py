@@ -7,10 +7,11 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from moescope.api.health import BaselineStatus, Condition, Health
 from moescope.errors import MoescopeError
 from moescope.health.baseline import Baseline
 from moescope.health.judge import Judge
@@ -93,23 +94,19 @@ class EngineHealth:
     def close(self) -> None:
         self._save()
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "profile": self.judge.profile,
-            "judged": self.judge.judged,
-            "retesting": self.retesting,
-            "verdicts": [asdict(verdict) for verdict in self.verdicts],
-            "snapshot": self._snapshot and str(self._snapshot),
-            "baseline": self.describe_baseline(),
-        }
+    def describe(self, stale: bool = False) -> Health:
+        """The verdicts of a `stale` engine are about the past, and are left out."""
+        verdicts = [] if stale else [Condition(**vars(verdict)) for verdict in self.verdicts]
+        judged, snapshot = self.judge.judged and not stale, str(self._snapshot) if self._snapshot else None
+        return Health(self.judge.profile, judged, self.retesting, verdicts, snapshot, self.describe_baseline())
 
-    def describe_baseline(self) -> dict[str, Any]:
-        return {
-            "state": "pinned" if self.baseline.pinned else "ready" if self.judge.ready else "learning",
-            "tokens": round(self.baseline.tally.tokens.max()),
-            "file": str(self._file[0]) if self._file and "settings" not in self._problems else None,
-            "notes": [*self._problems.values(), *self._foreign()],
-        }
+    def describe_baseline(self) -> BaselineStatus:
+        return BaselineStatus(
+            state="pinned" if self.baseline.pinned else "ready" if self.judge.ready else "learning",
+            tokens=round(self.baseline.tally.tokens.max()),
+            file=str(self._file[0]) if self._file and "settings" not in self._problems else None,
+            notes=[*self._problems.values(), *self._foreign()],
+        )
 
     def _announce(self) -> None:
         before = {verdict.condition for verdict in self.verdicts}
@@ -171,7 +168,7 @@ class EngineHealth:
         return ["The pinned baseline comes from another checkpoint."] if self.baseline.foreign_to(self.model) else []
 
     def _refuse_if_configured(self) -> None:
-        if self.describe_baseline()["file"]:
+        if self.describe_baseline().file:
             raise MoescopeError("the agent's `baseline` setting pins a file; change or remove that setting instead")
 
     @contextmanager

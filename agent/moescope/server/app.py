@@ -1,22 +1,28 @@
-"""The FastAPI application."""
+"""The FastAPI application, with the routes for Prometheus, probes and the page."""
 
 from __future__ import annotations
 
+import time
+import zlib
 from pathlib import Path
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 
 from moescope import __version__
+from moescope.collectors.experts import expert_series
+from moescope.collectors.scrape import exposition
 from moescope.demo.fault import Fault
 from moescope.errors import MoescopeError
-from moescope.server import control, health, load, metrics, placement, views
+from moescope.server import control, health, views
 from moescope.server.agent import Agent
 from moescope.server.guard import Guard
 
 _PAGE = Path(__file__).with_name("page")
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_STUCK_SECONDS = 30
 _REFUSALS = {400: "It cannot be done as asked.", 401: "The token is missing or wrong.", 422: "A value is not valid."}
 
 
@@ -31,12 +37,30 @@ def create_app(agent: Agent, fault: Fault | None = None) -> FastAPI:
         responses={status: {"description": text} for status, text in _REFUSALS.items()},
     )
     app.add_middleware(Guard, tokens=lambda: agent.tokens)
-    for part in (metrics, health, load, placement, control):
-        app.include_router(part.router(agent))
-    app.include_router(views.router(agent, fault))
+    for routes in (views.router(agent, fault), health.router(agent), control.router(agent)):
+        app.include_router(routes, prefix="/api/v1")
     if fault is not None:
         app.include_router(fault.routes())
     app.mount("/page", StaticFiles(directory=_PAGE))
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    def metrics(request: Request) -> Response:
+        """Everything but the series of single experts."""
+        with agent.monitor.lock:
+            samples = agent.scrape.samples()
+            agent.monitor.ledger.save()
+        return _scraped(request, exposition(samples))
+
+    @app.get("/metrics/experts", response_class=PlainTextResponse)
+    def experts(request: Request) -> Response:
+        """The routes of every expert, for a slower scrape."""
+        return _scraped(request, expert_series(agent.monitor))
+
+    @app.get("/healthz", response_class=PlainTextResponse, responses={503: {"description": "Its loop is stuck."}})
+    async def healthz() -> Response:
+        """Whether the agent itself works. It says nothing about the model."""
+        stuck = time.monotonic() - agent.ticked > _STUCK_SECONDS
+        return PlainTextResponse("stuck\n" if stuck else "ok\n", 503 if stuck else 200)
 
     @app.get("/", include_in_schema=False)
     def page() -> FileResponse:
@@ -53,3 +77,10 @@ def create_app(agent: Agent, fault: Fault | None = None) -> FastAPI:
         return JSONResponse({"detail": "; ".join(faults).encode(errors="replace").decode()}, 422)
 
     return app
+
+
+def _scraped(request: Request, text: bytes) -> Response:
+    if "gzip" not in request.headers.get("accept-encoding", ""):
+        return Response(text, media_type=_TEXT_FORMAT)
+    # The fastest level already shrinks this text twentyfold.
+    return Response(zlib.compress(text, 1, 31), media_type=_TEXT_FORMAT, headers={"Content-Encoding": "gzip"})

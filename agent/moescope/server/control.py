@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+import json
+from typing import Annotated, Any
 
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter
 
 from moescope.api.control import ControlStatus, JobStatus, Request
 from moescope.control.changes import combined
@@ -13,6 +14,10 @@ from moescope.control.status import biases_in_force
 from moescope.errors import MoescopeError
 from moescope.formats.bias import bias_document
 from moescope.server.agent import Agent
+
+# pydantic builds a strict dataclass from JSON text, but not from the dictionary that FastAPI has made of the text.
+_REQUEST = TypeAdapter(Request)
+RequestBody = Annotated[Request, BeforeValidator(lambda body: _REQUEST.validate_json(json.dumps(body, default=str)))]
 
 
 class Freeze(BaseModel):
@@ -22,7 +27,7 @@ class Freeze(BaseModel):
 
 
 def router(agent: Agent) -> APIRouter:
-    routes = APIRouter(prefix="/api/v1/control")
+    routes = APIRouter(prefix="/control")
     monitor, control = agent.monitor, agent.control
 
     @routes.get("")
@@ -33,14 +38,14 @@ def router(agent: Agent) -> APIRouter:
             return ControlStatus(control.frozen, [control.describe(each) for each in engines])
 
     @routes.post("/actions")
-    def act(request: Request, model: str | None = None, engine: str | None = None) -> JobStatus:
+    def act(request: RequestBody, model: str | None = None, engine: str | None = None) -> JobStatus:
         """Starts a change or a dry run. It has taken effect only once its `state` is "measuring" or "done"."""
         with monitor.lock:
             return control.submit(monitor.find(model, engine), request).status()
 
     @routes.get("/actions/{id}")
     def progress(id: str) -> JobStatus:
-        """Its `state` is "sampling", "pending", "measuring", "done" or "failed"."""
+        """How far a change or a dry run has come."""
         with monitor.lock:
             return control.job(id).status()
 

@@ -2,63 +2,56 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Body
-from fastapi.responses import JSONResponse
+from fastapi import APIRouter, Body, Response
 
+from moescope.api.health import BaselineStatus, EngineCondition, Gateway
 from moescope.errors import MoescopeError
 from moescope.formats import load_document, read_load_document
 from moescope.health.baseline import Baseline
-
-if TYPE_CHECKING:
-    from moescope.server.agent import Agent
+from moescope.server.agent import Agent
+from moescope.server.views import json_response, matching
 
 
 def router(agent: Agent) -> APIRouter:
-    routes = APIRouter(prefix="/api/v1")
+    routes = APIRouter()
     monitor = agent.monitor
 
     @routes.head("/gateway", include_in_schema=False)
-    @routes.get("/gateway", responses={503: {"description": "A critical condition holds."}})
-    def gateway(model: str | None = None, engine: str | None = None) -> JSONResponse:
+    @routes.get("/gateway", response_model=Gateway, responses={503: {"description": "A critical condition holds."}})
+    def gateway(model: str | None = None, engine: str | None = None) -> Response:
         """503 while a critical condition holds. Not knowing is 200: a monitor's fault must not take a model away."""
         with monitor.lock:
-            asked = [
-                found
-                for found in monitor.engines
-                if model in (None, found.labels[0]) and engine in (None, found.labels[1]) and not found.stale
-            ]
+            asked = [found for found in matching(monitor, model, engine) if not found.stale]
             # An engine that has ended does not speak for the one that replaced it.
             asked = [found for found in asked if found.ranks] or asked
             ill = [found for found in asked if found.health.critical]
-            if ill:
-                status = "retesting" if all(found.health.retesting for found in ill) else "critical"
-            else:
-                status = "ok" if any(found.health.judge.judged for found in asked) else "unknown"
             conditions = [
-                {"model": found.labels[0], "engine": found.labels[1], **asdict(verdict)}
+                EngineCondition(**vars(verdict), model=found.labels[0], engine=found.labels[1])
                 for found in ill
                 for verdict in found.health.critical
             ]
-        body = {"status": status, "conditions": conditions}
-        return JSONResponse(body, 503 if status == "critical" else 200, {"Cache-Control": "no-store"})
+            if ill:
+                body = Gateway("retesting" if all(found.health.retesting for found in ill) else "critical", conditions)
+            else:
+                body = Gateway("ok" if any(found.health.judge.judged for found in asked) else "unknown", [])
+        return json_response(body, 503 if body.status == "critical" else 200, {"Cache-Control": "no-store"})
 
     @routes.get("/baseline")
-    def describe(model: str | None = None, engine: str | None = None) -> dict[str, Any]:
+    def describe(model: str | None = None, engine: str | None = None) -> BaselineStatus:
         """The baseline's state."""
         with monitor.lock:
             return monitor.find(model, engine).health.describe_baseline()
 
     @routes.get("/baseline/load")
-    def export(model: str | None = None, engine: str | None = None) -> JSONResponse:
+    def export(model: str | None = None, engine: str | None = None) -> Response:
         """The baseline, as a load file."""
         with monitor.lock:
             found = monitor.find(model, engine)
             baseline = found.health.baseline
             found.health.judge.require_enough(baseline)
-        return JSONResponse(load_document(baseline.origin or found.model, baseline.tally))
+        return json_response(load_document(baseline.origin or found.model, baseline.tally))
 
     @routes.put("/baseline")
     def pin(
@@ -66,7 +59,7 @@ def router(agent: Agent) -> APIRouter:
         model: str | None = None,
         engine: str | None = None,
         force: bool = False,
-    ) -> dict[str, Any]:
+    ) -> BaselineStatus:
         """Pins the load file in the body, or else the present baseline. Another checkpoint's needs `force`."""
         recording = None if load is None else read_load_document(load)
         with monitor.lock:
@@ -78,7 +71,7 @@ def router(agent: Agent) -> APIRouter:
             return found.health.describe_baseline()
 
     @routes.delete("/baseline")
-    def reset(model: str | None = None, engine: str | None = None) -> dict[str, Any]:
+    def reset(model: str | None = None, engine: str | None = None) -> BaselineStatus:
         """Forgets the baseline, pinned or learned."""
         with monitor.lock:
             health = monitor.find(model, engine).health

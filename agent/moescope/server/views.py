@@ -1,17 +1,22 @@
-"""The JSON that the page and `moescope status` show. A value that is not known is null."""
+"""The routes that only show what the agent sees."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Response
 from pydantic_core import to_json
 
 from moescope import __version__
+from moescope.api.control import EngineControl
+from moescope.api.status import EngineStatus, Heatmap, History, PlacementStatus, RankStatus, Status
 from moescope.demo.fault import Fault
 from moescope.errors import MoescopeError
+from moescope.exchange.rank import RankState
+from moescope.formats import load_document
 from moescope.monitor.engine import Engine
+from moescope.monitor.monitor import Monitor
 from moescope.monitor.window import TRENDS
 from moescope.routing.measures import balancedness, layer_mean, ratio, step_time_quantile
 from moescope.routing.steps import PHASES, Array
@@ -19,36 +24,37 @@ from moescope.server.agent import Agent
 
 
 def router(agent: Agent, fault: Fault | None) -> APIRouter:
-    routes = APIRouter(prefix="/api/v1")
+    routes = APIRouter()
     monitor = agent.monitor
 
-    @routes.get("/status")
-    def status() -> Response:
-        """The agent, its GPUs, and each engine's signals, conditions and controller."""
+    @routes.get("/status", response_model=Status)
+    def status(model: str | None = None, engine: str | None = None) -> Response:
+        """The agent, its GPUs, and the signals, conditions and controller of each engine with these labels."""
         with monitor.lock:
             settings = monitor.settings()
-            return _json(
+            answer = Status(
                 version=__version__,
                 dir=str(monitor.folder.root),
                 profile=settings.profile,
                 window_seconds=settings.window_seconds,
                 problems=agent.problems,
                 notes=list(monitor.notes),
-                demo=fault,
-                engines=[_engine(engine) | {"control": agent.control.describe(engine)} for engine in monitor.engines],
+                demo=fault.model_dump() if fault else None,
+                engines=[_engine(found, agent.control.describe(found)) for found in matching(monitor, model, engine)],
                 gpus=agent.gpus.snapshot(),
                 gpu_problem=agent.gpus.problem,
             )
+        return json_response(answer)
 
-    @routes.get("/heatmap")
+    @routes.get("/heatmap", response_model=Heatmap)
     def heatmap(model: str | None = None, engine: str | None = None) -> Response:
         """The routes of each layer and expert in the window."""
         with monitor.lock:
             found = monitor.find(model, engine)
             layers, counts = found.model.layers, found.window.counts
-        return _json(layers=layers, counts=counts.tolist())
+        return json_response(Heatmap(layers, counts.tolist()))
 
-    @routes.get("/history")
+    @routes.get("/history", response_model=History)
     def history(model: str | None = None, engine: str | None = None, layer: int | None = None) -> Response:
         """The last two minutes of the trends: the mean of layers, or one `layer` with its experts' shares."""
         with monitor.lock:
@@ -64,59 +70,76 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
             shares = [None if point.shares is None else _rounded(point.shares[row], 5) for point in points]
         else:
             raise MoescopeError(f"layer {layer} is not one of the model's routed layers")
-        return _json(
-            ages=[round(now - point.at, 1) for point in points],
-            trends=dict(zip(TRENDS, _rounded(values.T), strict=True)),
-            shares=shares,
-        )
+        ages = [round(now - point.at, 1) for point in points]
+        return json_response(History(ages, dict(zip(TRENDS, _rounded(values.T), strict=True)), shares))
+
+    @routes.get("/load")
+    def load(
+        model: str | None = None, engine: str | None = None, over: Literal["total", "window"] = "total"
+    ) -> Response:
+        """A load file of all that the engine has routed, or of the sliding window."""
+        with monitor.lock:
+            found = monitor.find(model, engine)
+            facts, tally = found.model, found.window if over == "window" else found.totals()
+        if not tally.counts.any():
+            raise MoescopeError(f"the engine has routed nothing {'in the window' if over == 'window' else 'yet'}")
+        return json_response(load_document(facts, tally))
+
+    @routes.get("/placement", response_model=PlacementStatus)
+    def placement(model: str | None = None, engine: str | None = None) -> Response:
+        """The logical expert in each slot of each routed layer, -1 for none. `slots` is null if that is unknown."""
+        with monitor.lock:
+            found = monitor.find(model, engine)
+            layers, placed, partial = found.model.layers, found.placement, found.partial
+        devices, slots = (placed.devices, placed.slots.tolist()) if placed else (None, None)
+        return json_response(PlacementStatus(layers, devices, slots, partial))
 
     return routes
 
 
-def _engine(engine: Engine) -> dict[str, Any]:
+def matching(monitor: Monitor, model: str | None, engine: str | None) -> list[Engine]:
+    return [each for each in monitor.engines if model in (None, each.labels[0]) and engine in (None, each.labels[1])]
+
+
+def json_response(answer: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """NaN becomes null. FastAPI's own way would first check every number of a large answer."""
+    return Response(to_json(answer, inf_nan_mode="null"), status, headers, "application/json")
+
+
+def _engine(engine: Engine, control: EngineControl) -> EngineStatus:
     model, identity, window = engine.model, engine.latest.identity, engine.window
     measures = vars(engine.measures) | {"overflow": engine.measures.overflow}
-    return {
-        "model": engine.labels[0],
-        "engine": engine.labels[1],
-        "kind": identity.kind,
-        "version": identity.version,
-        "checkpoint": model.fingerprint,
-        "layers": model.layers,
-        "experts": model.experts,
-        "top_k": model.top_k,
-        "up": engine.up,
-        "stale": engine.stale,
-        "partial": engine.partial,
-        "age_seconds": engine.age,
-        "ranks": [
-            {
-                "instance": state.instance,
-                "rank": state.identity.rank,
-                "age_seconds": max(0, engine.now - state.beat),
-                "gpus": state.identity.gpus,
-                **{
-                    topic: getattr(state.reports, topic) for topic in ("process", "error", "unseen", "note", "steering")
-                },
-            }
-            for state in engine.ranks
-        ],
-        "window_tokens": window.tokens.max(),
-        "tokens_per_second": dict(zip(PHASES, engine.tokens_per_second.tolist(), strict=True)),
-        "step_p95_seconds": {p: step_time_quantile(b, 0.95) for p, b in zip(PHASES, window.step_buckets, strict=True)},
-        "activation_ratios": model.activation_ratios(),
-        "overflow_kind": "dropped" if window.droppable.any() else "modelled",
-        "device_shares": _rounded(ratio(window.device_routes.sum(axis=0), window.device_routes.sum())),
-        "balancedness": balancedness(window.device_routes),
-        "mean": {name: layer_mean(values) for name, values in measures.items()},
-        "by_layer": {name: _rounded(values) for name, values in measures.items()},
-        "health": engine.health.describe() | ({"verdicts": [], "judged": False} if engine.stale else {}),
-    }
+    return EngineStatus(
+        *engine.labels,
+        kind=identity.kind,
+        version=identity.version,
+        checkpoint=model.fingerprint,
+        layers=model.layers,
+        experts=model.experts,
+        top_k=model.top_k,
+        up=engine.up,
+        stale=engine.stale,
+        partial=engine.partial,
+        age_seconds=engine.age,
+        ranks=[_rank(state, engine.now) for state in engine.ranks],
+        window_tokens=window.tokens.max(),
+        tokens_per_second=dict(zip(PHASES, engine.tokens_per_second.tolist(), strict=True)),
+        step_p95_seconds={p: step_time_quantile(b, 0.95) for p, b in zip(PHASES, window.step_buckets, strict=True)},
+        activation_ratios=model.activation_ratios(),
+        overflow_kind="dropped" if window.droppable.any() else "modelled",
+        device_shares=_rounded(ratio(window.device_routes.sum(axis=0), window.device_routes.sum())),
+        balancedness=balancedness(window.device_routes),
+        mean={name: layer_mean(values) for name, values in measures.items()},
+        by_layer={name: _rounded(values) for name, values in measures.items()},
+        health=engine.health.describe(engine.stale),
+        control=control,
+    )
+
+
+def _rank(state: RankState, now: float) -> RankStatus:
+    reports = {name: getattr(state.reports, name) for name in ("process", "error", "unseen", "note", "steering")}
+    return RankStatus(state.instance, state.identity.rank, max(0, now - state.beat), state.identity.gpus, **reports)
 
 
 def _rounded(values: Array, digits: int = 4) -> Any:
     return values.astype(np.float64).round(digits).tolist()
-
-
-def _json(**fields: Any) -> Response:
-    return Response(to_json(fields, inf_nan_mode="null"), media_type="application/json")

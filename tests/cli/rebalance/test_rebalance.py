@@ -102,7 +102,7 @@ def test_the_engine_returns_to_neutral_when_the_agent_is_killed(folder, monkeypa
         ("--tau 2 --ttl soon", "such as 90s"),
         ("--tau 2 --layers 5-3", "such as 3,10-12"),
         ("--load-bias missing.json", "missing.json"),
-        ("--dry-run", "need a setting"),
+        ("--dry-run", "need something to change"),
         ("--json", "give --tau"),
         ("--model m evaluate --prompts p", "something to evaluate"),
         ("evaluate --model m --prompts p --tau 0", "from 0.1 to 10"),

@@ -2,55 +2,56 @@
 
 from __future__ import annotations
 
-import importlib
-import math
-import sys
+import json
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 
-from moescope.api.control import Request
+from moescope.api.control import ControlStatus, JobStatus, Request
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
-from moescope.cli.main import new_app, run_app
+from moescope.cli.group import Group, new_app, run_app
 from moescope.cli.rebalance.text import figures_table, parse_duration, parse_layers, status_lines
 from moescope.errors import MoescopeError, printable
 
-PENDING = 3  # the exit status when the engine has not taken the change up yet
+PENDING = 3  # the exit status when the engine has not applied the change yet
 
-_API = "/api/v1/control"
 _COMMANDS = {
-    "plan": ("plan", "Plan which GPU holds which expert."),
-    "evaluate": ("evaluate", "Measure what a temperature or a bias costs in quality, offline."),
+    "plan": "Plan which GPU holds which expert.",
+    "evaluate": "Measure what a temperature or a bias costs in quality, offline.",
 }
 
 
+class _Rebalance(Group):
+    package, summaries = __name__, _COMMANDS
+
+
 def _flag(name: str, help: str) -> Any:
-    return typer.Option(name, help=help)
+    return Option(name, help=help)
 
 
 def command(
     context: typer.Context,
-    tau: Annotated[
-        str | None, typer.Option(metavar="X|auto", help="Router temperature. It cannot balance load.")
-    ] = None,
-    bias: Annotated[float | None, typer.Option(metavar="BOUND", help="Fit a selection bias, in logits.")] = None,
-    load_bias: Annotated[Path | None, typer.Option(help="Apply a saved bias.")] = None,
-    save_bias: Annotated[Path | None, typer.Option(help="Save the bias in force.")] = None,
+    tau: Annotated[str | None, Option(metavar="X|auto", help="Router temperature. It cannot balance load.")] = None,
+    bias: Annotated[float | None, Option(metavar="BOUND", help="Fit a selection bias, in logits.")] = None,
+    load_bias: Annotated[Path | None, Option(help="Apply a saved bias.")] = None,
+    save_bias: Annotated[Path | None, Option(help="Save the bias in force.")] = None,
     cooldown: Annotated[bool | None, _flag("--cooldown/--no-cooldown", "Standardise and clamp the logits.")] = None,
-    cache_size: Annotated[int | None, typer.Option(help="Resident experts a layer, in the expert cache.")] = None,
-    capacity_factor: Annotated[float | None, typer.Option(help="For DeepSpeed, which drops tokens.")] = None,
+    cache_size: Annotated[int | None, Option(help="Resident experts a layer, in the expert cache.")] = None,
+    capacity_factor: Annotated[float | None, Option(help="For DeepSpeed, which drops tokens.")] = None,
     pause: Annotated[bool | None, _flag("--pause/--resume", "Stop or restart the hook's recording.")] = None,
     freeze: Annotated[bool | None, _flag("--freeze/--unfreeze", "Stop or restart all automation.")] = None,
     reset: Annotated[bool, _flag("--reset", "Undo all manual and automatic changes.")] = False,
-    status: Annotated[bool, _flag("--status", "Show the settings, recommendations and journal.")] = False,
+    status: Annotated[bool, _flag("--status", "Show the changes in force, recommendations and journal.")] = False,
     dry_run: Annotated[bool, _flag("--dry-run", "Predict the effect on live logits, and change nothing.")] = False,
-    ttl: Annotated[str | None, typer.Option(metavar="DURATION", help="Lapse after this long, such as 10m.")] = None,
-    layers: Annotated[str | None, typer.Option(metavar="LIST", help="Only these layers, such as 3,10-12.")] = None,
+    ttl: Annotated[str | None, Option(metavar="DURATION", help="Lapse after this long, such as 10m.")] = None,
+    layers: Annotated[str | None, Option(metavar="LIST", help="Only these layers, such as 3,10-12.")] = None,
     force: Annotated[bool, _flag("--force", "Take another checkpoint's bias, or a tau that upsets routing.")] = False,
-    wait: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the engine.")] = 15,
+    wait: Annotated[float, Option(metavar="SECONDS", help="How long to wait for the engine.")] = 15,
     as_json: Annotated[bool, _flag("--json", "Print JSON.")] = False,
     dir: Dir = None,
     url: Url = None,
@@ -59,50 +60,46 @@ def command(
 ) -> None:
     """Change a running engine's routing. Exit status: 0 done, 2 refused or failed, 3 still pending."""
     if context.invoked_subcommand:
-        raise MoescopeError(f"put the options after `rebalance {context.invoked_subcommand}`")
+        return
     numbers = {"tau": _temperature(tau), "bias": bias, "cache_size": cache_size, "capacity_factor": capacity_factor}
-    asked = numbers | {"cooldown": cooldown, "paused": pause, "reset": reset or None}
+    asked: dict[str, Any] = numbers | {"cooldown": cooldown, "paused": pause, "reset": reset or None}
     changing = load_bias is not None or any(value is not None for value in asked.values())
     if not changing and (dry_run or force or ttl is not None or layers is not None):
-        raise MoescopeError("--dry-run, --ttl, --layers and --force need a setting to change, such as --tau")
+        raise MoescopeError("--dry-run, --ttl, --layers and --force need something to change, such as --tau")
     if not (changing or status or save_bias or freeze is not None):
         raise MoescopeError("give --tau, --bias, --cache-size, --capacity-factor, --reset or --status; see --help")
     if dry_run and (save_bias or freeze is not None):
         raise MoescopeError("--dry-run does not go with --save-bias or --freeze")
     if not 0 <= wait <= 3600:
         raise MoescopeError(f"--wait must be from 0 to 3600 seconds, not {wait}")
-    request = (
-        _request(asked | {"ttl": parse_duration(ttl), "layers": parse_layers(layers)}, load_bias) if changing else {}
-    )
-
-    client, labels = Client.find(dir, url), {"model": model, "engine": engine}
+    if changing:
+        asked |= {"ttl": parse_duration(ttl), "layers": parse_layers(layers), "dry_run": dry_run, "force": force}
+        request = _request(asked, load_bias)
+    client = Client.find(dir, url, model, engine)
 
     def say(line: str) -> None:
         if not as_json:
             print(printable(line), flush=True)
 
-    answer = {}
+    answer: dict[str, Any] = {}
+    pending = False
     if freeze is not None:
-        answer = client.call("PUT", f"{_API}/freeze", {"frozen": freeze})
+        answer = client.call("PUT", "control/freeze", dict, {"frozen": freeze})
         say("Frozen: the controller takes no action. Changes in force stay until --reset." if freeze else "Unfrozen.")
     if changing:
-        job = client.call(
-            "POST", f"{_API}/actions", request | {"dry_run": dry_run, "force": force}, model=model, engine=engine
-        )
-        answer = _follow(client, job, wait, say)
-    pending = answer.get("waiting")
+        job = _follow(client, client.call("POST", "control/actions", JobStatus, request), wait, say)
+        answer, pending = asdict(job), job.state != "done"
     if save_bias and not pending:
         from moescope.formats.bias import write_bias_file
 
-        write_bias_file(save_bias, client.get(f"{_API}/bias", **labels))
+        write_bias_file(save_bias, client.call("GET", "control/bias", dict))
         say(f"Saved the bias to {save_bias}.")
     if status:
-        answer = client.get(_API, **labels)
-        for line in status_lines(answer):
+        control = client.call("GET", "control", ControlStatus)
+        answer = asdict(control)
+        for line in status_lines(control):
             say(line)
     if as_json:
-        import json
-
         print(json.dumps(answer, indent=2))
     if pending:
         raise typer.Exit(PENDING)
@@ -125,35 +122,25 @@ def _request(asked: dict[str, Any], bias_file: Path | None) -> dict[str, Any]:
     return request
 
 
-def _follow(client: Client, job: dict[str, Any], wait: float, say: Callable[[str], None]) -> dict[str, Any]:
-    """Prints the job's lines as they come. The agent bounds the measuring itself."""
+def _follow(client: Client, job: JobStatus, wait: float, say: Callable[[str], None]) -> JobStatus:
+    """Prints the job's lines as they come. `wait` does not limit the measuring, which the agent ends by itself."""
     deadline, said = time.monotonic() + wait, 0
     while True:
-        for line in job["lines"][said:]:
+        for line in job.lines[said:]:
             say(line)
-        said = len(job["lines"])
-        if job["state"] == "failed":
-            raise MoescopeError(job["error"])
-        if job["state"] == "done" or time.monotonic() > deadline + (math.inf if job["state"] == "measuring" else 0):
+        said = len(job.lines)
+        if job.state == "failed":
+            raise MoescopeError(job.error)
+        if job.state == "done" or (job.state != "measuring" and time.monotonic() > deadline):
             break
         time.sleep(0.1)
-        job = client.get(f"{_API}/actions/{job['id']}")
-    for line in [f"Pending: {job['waiting']}"] if job["waiting"] else figures_table(job["figures"]):
+        job = client.call("GET", f"control/actions/{job.id}", JobStatus)
+    for line in (
+        figures_table(job.figures) if job.state == "done" else [f"Pending: {job.waiting or 'not in force yet'}"]
+    ):
         say(line)
     return job
 
 
 def main() -> None:
-    app, at = new_app(), 1
-    while at < len(sys.argv) and sys.argv[at] in ("--dir", "--url", "--model", "--engine"):
-        at += 2
-    if at < len(sys.argv) and sys.argv[at] in _COMMANDS:  # These options may also stand before a subcommand.
-        sys.argv.insert(1, sys.argv.pop(at))
-    if asked := _COMMANDS.get(sys.argv[1] if sys.argv[1:] else ""):
-        app.callback()(lambda: None)
-        app.command(sys.argv[1])(importlib.import_module(f"moescope.cli.rebalance.{asked[0]}").command)
-    else:
-        app.callback(invoke_without_command=True)(command)
-        for name, (_, summary) in _COMMANDS.items():
-            app.command(name, short_help=summary)(lambda: None)
-    run_app(app)
+    run_app(new_app(cls=_Rebalance, callback=command, invoke_without_command=True, no_args_is_help=True))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import shlex
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+from typer import Option
 
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
 from moescope.errors import MoescopeError, printable
@@ -19,14 +19,9 @@ if TYPE_CHECKING:
     from moescope.routing.steps import Array
     from moescope_rebalance.placement import Plan
 
+Format = Literal["sglang", "vllm", "trtllm"]
 
-class Format(StrEnum):
-    sglang = "sglang"
-    vllm = "vllm"
-    trtllm = "trtllm"
-
-
-_BY_SUFFIX = {".json": Format.sglang, ".npz": Format.vllm, ".yaml": Format.trtllm, ".yml": Format.trtllm}
+_BY_SUFFIX: dict[str, Format] = {".json": "sglang", ".npz": "vllm", ".yaml": "trtllm", ".yml": "trtllm"}
 
 
 @dataclass(frozen=True)
@@ -40,26 +35,26 @@ class _Load:
 
 def command(
     loads: Annotated[Path | None, typer.Argument(help="A trace or a load file. By default, the live agent.")] = None,
-    devices: Annotated[int | None, typer.Option(help="GPUs that share the experts. By default, as now.")] = None,
-    slots: Annotated[int | None, typer.Option(help="Slots a layer, over all GPUs. Spare ones hold replicas.")] = None,
-    nodes: Annotated[int, typer.Option(help="Machines. With --groups, each group stays on one.")] = 1,
-    groups: Annotated[int, typer.Option(help="The router's groups of experts: n_group in its config.")] = 1,
-    current: Annotated[Path | None, typer.Option(help="The plan in use, to move as little as possible.")] = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Balance as well as possible, whatever moves.")] = False,
-    format: Annotated[Format | None, typer.Option(help="By default, from the suffix of --out.")] = None,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="The plan file to write.")] = None,
-    dense_layers: Annotated[int, typer.Option(help="Leading dense layers that the load leaves out.")] = 0,
-    model_layers: Annotated[int | None, typer.Option(help="For SGLang: all layers, if the last is dense.")] = None,
-    prometheus: Annotated[str | None, typer.Option(metavar="URL", help="Read a whole deployment's load here.")] = None,
-    label: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Select series in Prometheus.")] = None,
+    devices: Annotated[int | None, Option(help="GPUs that share the experts. By default, as now.")] = None,
+    slots: Annotated[int | None, Option(help="Slots a layer, over all GPUs. Spare ones hold replicas.")] = None,
+    nodes: Annotated[int, Option(help="Machines. With --groups, each group stays on one.")] = 1,
+    groups: Annotated[int, Option(help="The router's groups of experts: n_group in its config.")] = 1,
+    current: Annotated[Path | None, Option(help="The plan in use, to move as little as possible.")] = None,
+    fresh: Annotated[bool, Option("--fresh", help="Balance as well as possible, whatever moves.")] = False,
+    format: Annotated[Format | None, Option(help="By default, from the suffix of --out.")] = None,
+    out: Annotated[Path | None, Option("--out", "-o", help="The plan file to write.")] = None,
+    dense_layers: Annotated[int, Option(help="Leading dense layers that the load leaves out.")] = 0,
+    model_layers: Annotated[int | None, Option(help="For SGLang: all layers, if the last is dense.")] = None,
+    prometheus: Annotated[str | None, Option(metavar="URL", help="Read a whole deployment's load here.")] = None,
+    label: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Select series in Prometheus.")] = None,
     over: Annotated[
-        str | None, typer.Option(help="From the agent: window (default) or total. From Prometheus: a duration (1h).")
+        str | None, Option(help="From the agent: window (default) or total. From Prometheus: a duration (1h).")
     ] = None,
     dir: Dir = None,
     url: Url = None,
     model: ModelLabel = None,
     engine: EngineLabel = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Plan which GPU holds which expert. It changes no output and nothing that runs: the engine loads the file."""
     from moescope.formats.plans import Layout, read_plan, write_plan
@@ -79,7 +74,7 @@ def command(
     elif prometheus is not None:
         load = _from_prometheus(prometheus, over or "1h", label or [], model=model, engine=engine)
     else:
-        load = _from_agent(Client.find(dir, url), over or "window", model, engine)
+        load = _from_agent(Client.find(dir, url, model, engine), over or "window")
     room = MAX_LAYERS - max(load.depth - 1, load.layers[-1])
     if not 0 <= dense_layers < room:
         raise MoescopeError(f"--dense-layers must be from 0 to {room - 1}, not {dense_layers}")
@@ -109,7 +104,7 @@ def command(
         notes.append("This agent sees only some of the engine's ranks; --prometheus sees them all.")
     if groups % nodes:
         notes.append("--groups is no multiple of --nodes, so any expert can go to any node, as in the engines.")
-    if out and format is Format.sglang and out.suffix != ".json":
+    if out and format == "sglang" and out.suffix != ".json":
         notes.append("SGLang reads this file only if its name ends in .json.")
     if as_json:
         shape = {"layers": layers, "experts": experts, "devices": devices, "slots": slots}
@@ -135,9 +130,9 @@ def _figures(result: Plan, compared: str) -> list[str]:
 
 
 def _how_to_load(format: Format | None, out: Path, spare: int) -> str:
-    if format is Format.sglang:
+    if format == "sglang":
         return f"SGLang: --init-expert-location {shlex.quote(str(out))} --ep-num-redundant-experts {spare}"
-    if format is Format.vllm:
+    if format == "vllm":
         config = shlex.quote(json.dumps({"initial_placement": str(out), "rebalance": False}))
         return f"vLLM, for the models that accept it: --enable-expert-parallel --enable-eplb --eplb-config {config}"
     return "TensorRT-LLM: give its path as moe_config.load_balancer."
@@ -155,17 +150,21 @@ def _from_prometheus(url: str, over: str, pairs: list[str], **named: str | None)
 
     if wrong := [pair for pair in pairs if "=" not in pair]:
         raise MoescopeError(f"--label takes NAME=VALUE, not {wrong[0]!r}")
-    labels = dict(pair.split("=", 1) for pair in pairs) | {name: value for name, value in named.items() if value}
+    labels = {name: value for name, value in named.items() if value}
+    for name, value in (pair.split("=", 1) for pair in pairs):
+        if labels.setdefault(name, value) != value:
+            raise MoescopeError(f"the label {name!r} has two different values; give one")
     return _Load(*prometheus_load(url, over, labels))
 
 
-def _from_agent(client: Client, over: str, model: str | None, engine: str | None) -> _Load:
+def _from_agent(client: Client, over: str) -> _Load:
+    from moescope.api.status import PlacementStatus
     from moescope.formats import read_load_document
     from moescope.formats.plans import Layout
 
     if over not in ("window", "total"):
         raise MoescopeError(f"from the agent, --over is window or total, not {over!r}; a duration needs --prometheus")
-    recording = read_load_document(client.get("/api/v1/load", over=over, model=model, engine=engine))
-    now = client.get("/api/v1/placement", model=model, engine=engine)
-    running = now["slots"] and Layout.of(dict(zip(now["layers"], now["slots"], strict=True)), now["devices"])
-    return _Load(recording.model.layers, recording.tally().counts, running=running, partial=now["partial"])
+    recording = read_load_document(client.call("GET", "load", object, over=over))
+    now = client.call("GET", "placement", PlacementStatus)
+    running = Layout.of(dict(zip(now.layers, now.slots, strict=True)), now.devices) if now.slots else None
+    return _Load(recording.model.layers, recording.tally().counts, running=running, partial=now.partial)

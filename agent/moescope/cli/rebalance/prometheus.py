@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import base64
-import http.client
 import json
 import os
 import re
-import urllib.error
-import urllib.request
 from typing import Any
-from urllib.parse import unquote, urlencode, urlsplit
+from urllib.parse import urlencode
 
 import numpy as np
 
+from moescope.cli.http import bearer, fetch, split_login
 from moescope.errors import MoescopeError, printable
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
 from moescope.routing.steps import Array
@@ -53,32 +50,17 @@ def prometheus_load(url: str, over: str, labels: dict[str, str]) -> tuple[tuple[
 
 
 def _query(url: str, expression: str) -> Any:
+    base, login = split_login(url, "--prometheus")
+    authorization = login or bearer(os.environ.get("MOESCOPE_PROMETHEUS_TOKEN"))
     try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-    except ValueError as error:
-        raise MoescopeError(f"--prometheus needs a URL ({error})") from None
-    if parts.scheme not in ("http", "https"):
-        raise MoescopeError("--prometheus needs an http or https URL")
-    login, _, host = parts.netloc.rpartition("@")
-    base = f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
+        response = fetch(f"{base}/api/v1/query?{urlencode({'query': expression})}", authorization, TIMEOUT_SECONDS)
+    except (ConnectionError, ValueError) as error:
+        raise MoescopeError(printable(f"no Prometheus answers at {base} ({error})")) from None
+    if response.status >= 300:
+        said = response.data[:300].decode(errors="replace").strip()
+        reason = "set MOESCOPE_PROMETHEUS_TOKEN" if response.status in (401, 403) else said
+        raise MoescopeError(printable(f"{base} answered {response.status}: {reason}"))
     try:
-        request = urllib.request.Request(f"{base}/api/v1/query?{urlencode({'query': expression})}")
-        if login:
-            request.add_unredirected_header(
-                "Authorization", f"Basic {base64.b64encode(unquote(login).encode()).decode()}"
-            )
-        elif token := os.environ.get("MOESCOPE_PROMETHEUS_TOKEN", "").strip():
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
-        with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
-            text = response.read()
-    except urllib.error.HTTPError as error:
-        reason = (
-            "set MOESCOPE_PROMETHEUS_TOKEN" if error.code in (401, 403) else error.read(300).decode(errors="replace")
-        )
-        raise MoescopeError(printable(f"{base} answered {error.code}: {reason.strip()}")) from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise MoescopeError(printable(f"no Prometheus answers at {base} ({getattr(error, 'reason', error)})")) from None
-    try:
-        return list(json.loads(text)["data"]["result"])
+        return list(response.json()["data"]["result"])
     except (KeyError, TypeError, ValueError):
         raise MoescopeError(printable(f"{base} did not answer as Prometheus does; give its root URL")) from None

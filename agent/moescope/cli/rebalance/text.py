@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+from moescope.api.control import ControlStatus
 from moescope.errors import MoescopeError
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -59,25 +59,25 @@ def figures_table(columns: Mapping[str, Mapping[str, float | None]]) -> Iterator
             yield f"{title:30}" + "".join(f"{'-' if value is None else format(value, form):>12}" for value in values)
 
 
-def status_lines(status: Mapping[str, Any]) -> Iterator[str]:
-    if not status["engines"]:
-        yield "No engine has published yet." + " Automation is frozen." * status["frozen"]
-    for engine in status["engines"]:
-        yield f"{engine['model']} on {engine['engine']}"
-        yield f"  Automatic: {'none (frozen)' if engine['frozen'] else ', '.join(engine['auto'])}"
-        for change in engine["in_force"]:
-            left = "" if change["expires_in"] is None else f", {change['expires_in']} s left"
-            yield f"  In force: {change['text']} ({change['source']}{left})"
-        if engine["pending"]:
-            yield f"  Pending: {engine['pending']}"
-        elif not engine["in_force"]:
+def status_lines(status: ControlStatus) -> Iterator[str]:
+    if not status.engines:
+        yield "No engine has published yet." + " Automation is frozen." * status.frozen
+    for engine in status.engines:
+        yield f"{engine.model} on {engine.engine}"
+        yield f"  Automatic: {'none (frozen)' if engine.frozen else ', '.join(engine.auto)}"
+        for change in engine.in_force:
+            left = "" if change.expires_in is None else f", {change.expires_in} s left"
+            yield f"  In force: {change.text} ({change.source}{left})"
+        if engine.pending:
+            yield f"  Pending: {engine.pending}"
+        elif not engine.in_force:
             yield "  In force: nothing; all is neutral"
-        for advice in engine["recommendations"]:
-            yield f"  Recommended for {advice['condition']}: {advice['text']}"
-            if advice["command"]:
-                yield f"    {advice['command']}"
-        for why in dict.fromkeys(engine["refusals"].values()):
-            yield f"  No {', '.join(name for name, own in engine['refusals'].items() if own == why)}: {why}"
-        for entry in reversed(engine["journal"][:10]):
-            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"]))
-            yield f"  {when}  {entry['source']:9}  {entry['outcome'].replace('_', ' '):11}  {entry['text']}"
+        for advice in engine.recommendations:
+            yield f"  Recommended for {advice.condition}: {advice.text}"
+            if advice.command:
+                yield f"    {advice.command}"
+        for why in dict.fromkeys(engine.refusals.values()):
+            yield f"  No {', '.join(name for name, own in engine.refusals.items() if own == why)}: {why}"
+        for entry in reversed(engine.journal[:10]):
+            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.time))
+            yield f"  {when}  {entry.source:9}  {entry.outcome.replace('_', ' '):11}  {entry.text}"

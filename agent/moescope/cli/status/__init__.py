@@ -7,8 +7,9 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Option
 
+from moescope.api.status import Heatmap, History, Status
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
 from moescope.errors import MoescopeError
 
@@ -21,12 +22,12 @@ def command(
     url: Url = None,
     model: ModelLabel = None,
     engine: EngineLabel = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep it current, until Ctrl-C.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the agent's own answer.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Keep it current, until Ctrl-C.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the agent's own answer.")] = False,
 ) -> None:
     """Show the live page's contents in the terminal."""
     if as_json:
-        print(json.dumps(Client.find(dir, url).get("/api/v1/status")))
+        print(json.dumps(Client.find(dir, url, model, engine).call("GET", "status", dict)))
         return
     from rich.console import Console
     from rich.text import Text
@@ -36,15 +37,13 @@ def command(
     console = Console(markup=False, emoji=False, highlight=False)
 
     def current(height: int | None = None) -> RenderableType:
-        client = Client.find(dir, url)
-        status = client.get("/api/v1/status")
-        views = []
-        for own in status["engines"]:
-            if model in (None, own["model"]) and engine in (None, own["engine"]):
-                which = {"model": own["model"], "engine": own["engine"]}
-                views.append(
-                    EngineView(own, client.get("/api/v1/heatmap", **which), client.get("/api/v1/history", **which))
-                )
+        client = Client.find(dir, url, model, engine)
+        status, views = client.call("GET", "status", Status), []
+        for own in status.engines:
+            if model in (None, own.model) and engine in (None, own.engine):  # An agent of 0.1.0 does not filter.
+                heatmap = client.call("GET", "heatmap", Heatmap, model=own.model, engine=own.engine)
+                history = client.call("GET", "history", History, model=own.model, engine=own.engine)
+                views.append(EngineView(own, heatmap, history))
         return render(status, views, console.width, height)
 
     if not watch:

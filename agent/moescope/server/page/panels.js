@@ -13,6 +13,7 @@ export function health(engine) {
 
 export function notices(status, engine) {
   const found = status.problems.map((problem) => ["warning", "agent", problem]);
+  for (const note of status.notes) found.push(["info", "agent", note]);
   for (const rank of engine?.ranks ?? []) {
     if (rank.note) found.push(["info", "demo", rank.note]);
     if (rank.error) found.push(["warning", `rank ${rank.rank}`, `Recording has stopped: ${rank.error}`]);

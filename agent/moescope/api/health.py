@@ -1,0 +1,49 @@
+"""An engine's health: part of /api/v1/status, and the answers of /api/v1/baseline and /api/v1/gateway."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass
+class BaselineStatus:
+    state: Literal["learning", "ready", "pinned"]
+    tokens: int
+    file: str | None  # the one that the agent's settings pin
+    notes: list[str]
+
+
+@dataclass
+class Condition:
+    """A condition that holds. `experts`, `value` and `threshold` describe the worst of its layers."""
+
+    condition: str
+    severity: Literal["info", "warning", "critical"]
+    layers: tuple[int, ...]
+    experts: tuple[int, ...]
+    value: float | None
+    threshold: float | None
+    summary: str
+    advice: str
+    actionable: bool
+
+
+@dataclass
+class Health:
+    profile: str
+    judged: bool  # whether there have been enough tokens
+    retesting: bool
+    verdicts: list[Condition]
+    snapshot: str | None  # the load file that was saved when a critical condition last began
+    baseline: BaselineStatus
+
+
+@dataclass
+class EngineCondition(Condition):
+    model: str
+    engine: str
+
+
+@dataclass
+class Gateway:
+    status: Literal["ok", "unknown", "retesting", "critical"]
+    conditions: list[EngineCondition]  # the critical ones

@@ -1,0 +1,101 @@
+"""What the page and the commands show. The server sends NaN as null, which always means "not known"."""
+
+from dataclasses import dataclass, field
+
+from moescope.api.control import EngineControl
+from moescope.api.health import Health
+from moescope.exchange.reports import TuningReport, Unseen, Usage
+
+Series = list[float | None]
+
+
+@dataclass
+class RankStatus:
+    instance: str
+    rank: int
+    age_seconds: float
+    gpus: tuple[str, ...]  # UUIDs
+    process: Usage | None
+    error: str | None  # why recording has stopped
+    unseen: Unseen | None
+    note: str | None
+    steering: TuningReport | None = None
+
+
+@dataclass
+class EngineStatus:
+    model: str
+    engine: str
+    kind: str
+    version: str
+    checkpoint: str
+    layers: tuple[int, ...]
+    experts: int
+    top_k: int
+    up: bool
+    stale: bool
+    partial: bool  # some ranks publish to other agents
+    age_seconds: float
+    ranks: list[RankStatus]
+    window_tokens: float
+    tokens_per_second: dict[str, float | None]  # by phase
+    step_p95_seconds: dict[str, float | None]  # by phase
+    activation_ratios: dict[str, float]
+    overflow_kind: str  # "dropped" or "modelled"
+    device_shares: Series
+    balancedness: float | None
+    mean: dict[str, float | None]  # of the layers, by measure
+    by_layer: dict[str, Series]  # by measure
+    health: Health
+    control: EngineControl
+
+
+@dataclass
+class GpuStatus:
+    index: int | None
+    uuid: str | None
+    name: str | None
+    up: bool | None
+    throttled: tuple[str, ...] | None = None  # the reasons
+    utilisation: float | None = None
+    memory_used: float | None = None  # bytes
+    memory_total: float | None = None
+    power: float | None = None  # watts
+    temperature: float | None = None  # Celsius
+    pcie: float | None = None  # traffic over capacity
+    nvlink: float | None = None
+
+
+@dataclass
+class Status:
+    version: str
+    dir: str
+    profile: str
+    window_seconds: float
+    problems: list[str]
+    demo: dict[str, bool] | None
+    engines: list[EngineStatus]
+    gpus: list[GpuStatus]
+    gpu_problem: str | None
+    notes: list[str] = field(default_factory=list)  # about engines whose totals were dropped
+
+
+@dataclass
+class Heatmap:
+    layers: tuple[int, ...]
+    counts: list[list[int]]  # [L, E]
+
+
+@dataclass
+class History:
+    ages: list[float]  # of each point, in seconds
+    trends: dict[str, Series]  # by measure
+    shares: list[Series | None] | None  # [points, E], if one layer was asked for
+
+
+@dataclass
+class PlacementStatus:
+    layers: tuple[int, ...]
+    devices: int | None
+    slots: list[list[int]] | None  # [L, slots] the logical expert in each, or -1 for none
+    partial: bool
