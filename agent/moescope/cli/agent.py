@@ -8,14 +8,14 @@ import threading
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+import typer
 
 from moescope.cli.client import Dir
 
-Listen = Annotated[str | None, Option(metavar="HOST:PORT", help="Where to serve. By default 127.0.0.1:9663.")]
-Config = Annotated[Path | None, Option(envvar="MOESCOPE_CONFIG", help="A YAML file of settings.")]
-Profile = Annotated[str | None, Option(help="adaptive (the default) or fixed.")]
-Auto = Annotated[str | None, Option(metavar="LIST", help="Actions that the controller may take, as in tau,bias.")]
+Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where to serve. By default 127.0.0.1:9663.")]
+Config = Annotated[Path | None, typer.Option(envvar="MOESCOPE_CONFIG", help="A YAML file of settings.")]
+Profile = Annotated[str | None, typer.Option(help="adaptive (the default) or fixed.")]
+Auto = Annotated[str | None, typer.Option(metavar="LIST", help="Actions that the controller may take, as in tau,bias.")]
 
 
 def command(
@@ -25,7 +25,7 @@ def command(
     profile: Profile = None,
     auto: Auto = None,
     keep_going: Annotated[
-        bool, Option("--keep-going", envvar="MOESCOPE_KEEP_GOING", help="Report bad settings instead of exiting.")
+        bool, typer.Option("--keep-going", envvar="MOESCOPE_KEEP_GOING", help="Report bad settings instead of exiting.")
     ] = False,
 ) -> None:
     """Watch an exchange folder, and serve its metrics and the live page."""

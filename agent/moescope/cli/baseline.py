@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
 
 from moescope.api.health import BaselineStatus
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
@@ -43,7 +42,7 @@ def export(
 @app.command(cls=Command)
 def pin(
     file: Annotated[Path | None, typer.Argument(help="A trace or load file. By default, the present baseline.")] = None,
-    force: Annotated[bool, Option("--force", help="Take a file that comes from another checkpoint.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Take a file that comes from another checkpoint.")] = False,
     dir: Dir = None,
     url: Url = None,
     model: ModelLabel = None,

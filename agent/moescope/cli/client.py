@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 from urllib.parse import urlencode
 
-from typer import Option
+import typer
 
 from moescope.cli.http import bearer, send, split_login
 from moescope.errors import MoescopeError
@@ -21,10 +21,10 @@ DEFAULT_URL = "http://127.0.0.1:9663"
 
 T = TypeVar("T")
 
-Dir = Annotated[Path | None, Option("--dir", help="The exchange folder. By default MOESCOPE_DIR, else your own.")]
-Url = Annotated[str | None, Option("--url", help="The agent's address. A write then needs MOESCOPE_TOKEN.")]
-ModelLabel = Annotated[str | None, Option("--model", help="The model, where the agent watches several.")]
-EngineLabel = Annotated[str | None, Option("--engine", help="The engine, where the agent watches several.")]
+Dir = Annotated[Path | None, typer.Option("--dir", help="The exchange folder. By default MOESCOPE_DIR, else your own.")]
+Url = Annotated[str | None, typer.Option("--url", help="The agent's address. A write then needs MOESCOPE_TOKEN.")]
+ModelLabel = Annotated[str | None, typer.Option("--model", help="The model, where the agent watches several.")]
+EngineLabel = Annotated[str | None, typer.Option("--engine", help="The engine, where the agent watches several.")]
 
 
 @dataclass

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
 
 from moescope.api.status import Status
 from moescope.cli.client import Client, Dir, Url
@@ -23,7 +22,7 @@ from moescope.exchange.folder import Folder
 def command(
     dir: Dir = None,
     url: Url = None,
-    pid: Annotated[int | None, Option(min=1, help="The one vLLM or SGLang server to look into.")] = None,
+    pid: Annotated[int | None, typer.Option(min=1, help="The one vLLM or SGLang server to look into.")] = None,
 ) -> None:
     """Find out why nothing shows up, and say what to do. It changes nothing, and exits 1 if it finds a fault."""
     faults = 0

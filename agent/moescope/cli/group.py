@@ -3,7 +3,9 @@
 A context is typed as Any, since its class is Click's or Typer's own copy of it, depending on Typer's version.
 """
 
+import atexit
 import copy
+import gc
 import importlib
 import sys
 from typing import Any, ClassVar
@@ -58,6 +60,7 @@ def new_app(**options: Any) -> typer.Typer:
 
 def run_app(app: typer.Typer) -> None:
     """Runs it, with one line and status 2 for an error that the user can mend."""
+    atexit.register(gc.freeze)  # Skips the collections at exit, which cost a short command as much as urllib3's import.
     try:
         app()
     except MoescopeError as error:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
+import typer
 
 from moescope.errors import MoescopeError, printable
 
@@ -14,16 +14,16 @@ Gpu = Literal["none", "env", "claim"]
 
 
 def command(
-    manifest: Annotated[Path, Option("--filename", "-f", help="Kubernetes YAML or JSON; - is standard input.")],
-    image: Annotated[str | None, Option(help="The moescope image, with its tag.")] = None,
-    remove: Annotated[bool, Option("--remove", help="Undo an earlier injection.")] = False,
-    steering: Annotated[bool, Option("--steering", help="Let `rebalance` change the engine's router.")] = False,
-    gpu: Annotated[Gpu, Option(help="How the sidecar sees GPUs, as the chart's gpu.visibility.")] = "none",
-    pull_secret: Annotated[list[str] | None, Option(help="A pull secret for the image. Can be repeated.")] = None,
-    release: Annotated[str, Option(help="The Helm release whose settings and token are mounted.")] = "moescope",
-    token_secret: Annotated[str | None, Option(help="Your own Secret, with the key `token`.")] = None,
+    manifest: Annotated[Path, typer.Option("--filename", "-f", help="Kubernetes YAML or JSON; - is standard input.")],
+    image: Annotated[str | None, typer.Option(help="The moescope image, with its tag.")] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Undo an earlier injection.")] = False,
+    steering: Annotated[bool, typer.Option("--steering", help="Let `rebalance` change the engine's router.")] = False,
+    gpu: Annotated[Gpu, typer.Option(help="How the sidecar sees GPUs, as the chart's gpu.visibility.")] = "none",
+    pull_secret: Annotated[list[str] | None, typer.Option(help="A pull secret for the image. Can be repeated.")] = None,
+    release: Annotated[str, typer.Option(help="The Helm release whose settings and token are mounted.")] = "moescope",
+    token_secret: Annotated[str | None, typer.Option(help="Your own Secret, with the key `token`.")] = None,
     scrape_annotations: Annotated[
-        bool, Option("--scrape-annotations", help="Add prometheus.io annotations, in place of a PodMonitor.")
+        bool, typer.Option("--scrape-annotations", help="Add prometheus.io annotations, in place of a PodMonitor.")
     ] = False,
 ) -> None:
     """Print a manifest with the agent and the hook added to its pods, as the chart's webhook would add them."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Annotated
 
 import typer
-from typer import Option
 
 from moescope import __version__
 from moescope.cli.group import Group, new_app, run_app
@@ -35,7 +34,7 @@ def _show_version(asked: bool) -> None:
 
 
 def moescope(
-    version: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     """Health monitor for Mixture-of-Experts inference."""
 

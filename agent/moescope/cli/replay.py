@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
 
 from moescope.cli.client import Dir
 from moescope.errors import MoescopeError
@@ -16,10 +15,10 @@ from moescope.exchange.folder import Folder
 def command(
     traces: Annotated[list[Path], typer.Argument(metavar="TRACE...", help="Traces, load files or engines' dumps.")],
     dir: Dir = None,
-    step_tokens: Annotated[int, Option(min=1, help="Tokens in each step.")] = 512,
-    model: Annotated[str | None, Option(help="The `model` label. By default, the trace's own.")] = None,
-    experts: Annotated[int | None, Option(min=1, help="Experts in a layer, if the file does not say.")] = None,
-    top_k: Annotated[int | None, Option(min=1, help="Experts for a token, if the file does not say.")] = None,
+    step_tokens: Annotated[int, typer.Option(min=1, help="Tokens in each step.")] = 512,
+    model: Annotated[str | None, typer.Option(help="The `model` label. By default, the trace's own.")] = None,
+    experts: Annotated[int | None, typer.Option(min=1, help="Experts in a layer, if the file does not say.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Experts for a token, if the file does not say.")] = None,
 ) -> None:
     """Publish traces to an exchange folder once, as fast as possible, and exit."""
     from moescope.exchange.replay import replay

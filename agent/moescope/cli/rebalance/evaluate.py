@@ -7,7 +7,7 @@ import math
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+import typer
 
 from moescope.cli.rebalance.text import figures_table, parse_layers
 from moescope.errors import MoescopeError, printable
@@ -15,19 +15,19 @@ from moescope.routing.actions import BIAS, TAU
 
 
 def command(
-    model: Annotated[str, Option(help="A transformers model: its name on the Hub, or a folder.")],
-    prompts: Annotated[Path, Option(help="Text like your traffic's: one prompt a line, JSON Lines or JSON.")],
-    tau: Annotated[float, Option(help="Router temperature.")] = 1.0,
-    bias: Annotated[float | None, Option(metavar="BOUND", help="Fit a bias on every other prompt.")] = None,
-    load_bias: Annotated[Path | None, Option(help="Evaluate a saved bias.")] = None,
-    save_bias: Annotated[Path | None, Option(help="Save the bias that --bias fits.")] = None,
-    cooldown: Annotated[bool, Option("--cooldown", help="Standardise and clamp the logits.")] = False,
-    layers: Annotated[str | None, Option(metavar="LIST", help="Only these layers, such as 3,10-12.")] = None,
-    force: Annotated[bool, Option("--force", help="Take another checkpoint's bias.")] = False,
-    max_tokens: Annotated[int, Option(min=2, max=1 << 17, help="Of each prompt.")] = 512,
-    dtype: Annotated[str, Option(help="By default the checkpoint's, and float32 on a CPU.")] = "auto",
-    device: Annotated[str | None, Option(help="By default a GPU, if there is one.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+    model: Annotated[str, typer.Option(help="A transformers model: its name on the Hub, or a folder.")],
+    prompts: Annotated[Path, typer.Option(help="Text like your traffic's: one prompt a line, JSON Lines or JSON.")],
+    tau: Annotated[float, typer.Option(help="Router temperature.")] = 1.0,
+    bias: Annotated[float | None, typer.Option(metavar="BOUND", help="Fit a bias on every other prompt.")] = None,
+    load_bias: Annotated[Path | None, typer.Option(help="Evaluate a saved bias.")] = None,
+    save_bias: Annotated[Path | None, typer.Option(help="Save the bias that --bias fits.")] = None,
+    cooldown: Annotated[bool, typer.Option("--cooldown", help="Standardise and clamp the logits.")] = False,
+    layers: Annotated[str | None, typer.Option(metavar="LIST", help="Only these layers, such as 3,10-12.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Take another checkpoint's bias.")] = False,
+    max_tokens: Annotated[int, typer.Option(min=2, max=1 << 17, help="Of each prompt.")] = 512,
+    dtype: Annotated[str, typer.Option(help="By default the checkpoint's, and float32 on a CPU.")] = "auto",
+    device: Annotated[str | None, typer.Option(help="By default a GPU, if there is one.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure what a temperature, a bias or a cool-down costs: perplexity, and how far the outputs diverge."""
     import numpy as np

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
-from typer import Option
 
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
 from moescope.errors import MoescopeError, printable
@@ -35,26 +34,26 @@ class _Load:
 
 def command(
     loads: Annotated[Path | None, typer.Argument(help="A trace or a load file. By default, the live agent.")] = None,
-    devices: Annotated[int | None, Option(help="GPUs that share the experts. By default, as now.")] = None,
-    slots: Annotated[int | None, Option(help="Slots a layer, over all GPUs. Spare ones hold replicas.")] = None,
-    nodes: Annotated[int, Option(help="Machines. With --groups, each group stays on one.")] = 1,
-    groups: Annotated[int, Option(help="The router's groups of experts: n_group in its config.")] = 1,
-    current: Annotated[Path | None, Option(help="The plan in use, to move as little as possible.")] = None,
-    fresh: Annotated[bool, Option("--fresh", help="Balance as well as possible, whatever moves.")] = False,
-    format: Annotated[Format | None, Option(help="By default, from the suffix of --out.")] = None,
-    out: Annotated[Path | None, Option("--out", "-o", help="The plan file to write.")] = None,
-    dense_layers: Annotated[int, Option(help="Leading dense layers that the load leaves out.")] = 0,
-    model_layers: Annotated[int | None, Option(help="For SGLang: all layers, if the last is dense.")] = None,
-    prometheus: Annotated[str | None, Option(metavar="URL", help="Read a whole deployment's load here.")] = None,
-    label: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Select series in Prometheus.")] = None,
+    devices: Annotated[int | None, typer.Option(help="GPUs that share the experts. By default, as now.")] = None,
+    slots: Annotated[int | None, typer.Option(help="Slots a layer, over all GPUs. Spare ones hold replicas.")] = None,
+    nodes: Annotated[int, typer.Option(help="Machines. With --groups, each group stays on one.")] = 1,
+    groups: Annotated[int, typer.Option(help="The router's groups of experts: n_group in its config.")] = 1,
+    current: Annotated[Path | None, typer.Option(help="The plan in use, to move as little as possible.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Balance as well as possible, whatever moves.")] = False,
+    format: Annotated[Format | None, typer.Option(help="By default, from the suffix of --out.")] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="The plan file to write.")] = None,
+    dense_layers: Annotated[int, typer.Option(help="Leading dense layers that the load leaves out.")] = 0,
+    model_layers: Annotated[int | None, typer.Option(help="For SGLang: all layers, if the last is dense.")] = None,
+    prometheus: Annotated[str | None, typer.Option(metavar="URL", help="Read a whole deployment's load here.")] = None,
+    label: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Select series in Prometheus.")] = None,
     over: Annotated[
-        str | None, Option(help="From the agent: window (default) or total. From Prometheus: a duration (1h).")
+        str | None, typer.Option(help="From the agent: window (default) or total. From Prometheus: a duration (1h).")
     ] = None,
     dir: Dir = None,
     url: Url = None,
     model: ModelLabel = None,
     engine: EngineLabel = None,
-    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Plan which GPU holds which expert. It changes no output and nothing that runs: the engine loads the file."""
     from moescope.formats.plans import Layout, read_plan, write_plan

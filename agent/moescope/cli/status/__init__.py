@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+import typer
 
 from moescope.api.status import Heatmap, History, Status
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
@@ -22,8 +22,8 @@ def command(
     url: Url = None,
     model: ModelLabel = None,
     engine: EngineLabel = None,
-    watch: Annotated[bool, Option("--watch", help="Keep it current, until Ctrl-C.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print the agent's own answer.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it current, until Ctrl-C.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the agent's own answer.")] = False,
 ) -> None:
     """Show the live page's contents in the terminal."""
     if as_json:
