@@ -50,7 +50,7 @@ def counted(*folders):
 
 
 def order(folder, tuning, trial=None):
-    """Writes orders as the agent does, and returns each rank's answer."""
+    """Writes a schedule as the agent does, and returns the report of each rank."""
     name = str(time.monotonic())
     folder.create_for_agent()
     write_schedule(
@@ -112,7 +112,7 @@ def test_both_ranks_steer_from_the_same_step_and_a_reset_restores_the_outputs(ba
     assert logprobs == pytest.approx(steered_logprobs(checkpoint[1], prompt, before, 1, 0), abs=1e-3)
 
     first, second = order(folder, Tuning(LAYERS, np.full(4, 0.5, np.float32), np.tile(bias, (4, 1))))
-    assert first == second and first["actions"] == ["tau", "bias"]
+    assert first == second and first.actions == ("tau", "bias")
     output, steered, cached = server.complete(prompt)
     assert cached == 0
     assert steered == pytest.approx(steered_logprobs(checkpoint[1], prompt, output, 0.5, torch.tensor(bias)), abs=1e-3)
@@ -126,7 +126,7 @@ def test_both_ranks_steer_from_the_same_step_and_a_reset_restores_the_outputs(ba
 def test_a_dry_run_changes_nothing_and_predicts_the_entropy(balanced):
     server, folder = balanced
     hotter = Tuning(LAYERS, np.full(4, 2, np.float32))
-    assert not order(folder, Tuning(), DryRun("trial", (Tuning(), hotter), 32, 60))[0]["actions"]
+    assert not order(folder, Tuning(), DryRun("trial", (Tuning(), hotter), 32, 60))[0].actions
     server.complete([51, *prompts([60], seed=2)[0]], 1)
     forecast = eventually(lambda: next(filter(None, (s.reports.forecast for s in published(folder))), None))
     now, then = np.array(forecast.entropy)
@@ -163,8 +163,8 @@ def test_ranks_add_up_and_steer_together_or_refuse(checkpoint, tmp_path, folder,
         assert all(state.totals.counts.any() for state in published(folder))
 
         first, second = order(folder, Tuning(LAYERS, np.full(4, 0.5, np.float32)))
-        assert refusal in first["error"] and first["error"] == second["error"]
-        assert first["actions"] == second["actions"] == ([] if refusal else ["tau"])
+        assert refusal in first.error and first.error == second.error
+        assert first.actions == second.actions == (() if refusal else ("tau",))
         prompt = [50, *prompts([24], seed=1)[0]]
         output, logprobs, _ = server.complete(prompt)
         tau = 1 if refusal else 0.5
