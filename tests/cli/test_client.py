@@ -8,8 +8,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from moescope.cli.client import Client
 from moescope.cli.rebalance.prometheus import prometheus_load
 from moescope.errors import MoescopeError
+from moescope.exchange.presence import Presence
 from tests.support.commands import moescope, refusal
 
 BASELINE = {"state": "ready", "tokens": 1, "file": None, "notes": []}
@@ -101,3 +103,12 @@ def test_the_token_is_not_sent_to_an_address_that_a_stranger_wrote(folder, monke
         monkeypatch.setenv("MOESCOPE_AGENT_UID", str(folder.agent.stat().st_uid))
         refusal("baseline", "reset", "--dir", folder.root)
     assert [headers["Authorization"] for headers in seen] == [None, "Bearer secret", "Bearer secret"]
+
+
+def test_a_folder_and_an_address_of_two_agents_are_refused(folder):
+    presence = Presence(folder)
+    presence.maintain("http://127.0.0.1:1", "secret")
+    assert Client.find(folder.root, "127.0.0.1:1").token == "secret"
+    with pytest.raises(MoescopeError, match="give one of them"):
+        Client.find(folder.root, "127.0.0.1:2")
+    presence.close()

@@ -7,7 +7,7 @@ import pytest
 
 from moescope.api.control import ControlStatus
 from moescope.api.health import BaselineStatus, Gateway
-from moescope.api.status import Heatmap, History, PlacementStatus, Status
+from moescope.api.status import Heatmap, PlacementStatus, RecentTrends, Status
 from moescope.exchange.writer import RankWriter
 from moescope.monitor.monitor import MAX_ENGINES
 from tests.support.agent import eventually, identity, random_steps, running_agent
@@ -16,7 +16,7 @@ from tests.support.commands import moescope
 ANSWERS = {
     "status": Status,
     "heatmap": Heatmap,
-    "history": History,
+    "history": RecentTrends,
     "placement": PlacementStatus,
     "baseline": BaselineStatus,
     "gateway": Gateway,

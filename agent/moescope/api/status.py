@@ -11,7 +11,6 @@ Series = list[float | None]
 
 @dataclass
 class RankStatus:
-    instance: str
     rank: int
     age_seconds: float
     gpus: tuple[str, ...]  # UUIDs
@@ -20,6 +19,7 @@ class RankStatus:
     unseen: Unseen | None
     note: str | None
     steering: TuningReport | None = None
+    instance: str = ""  # as in the `ranks` of a change in force
 
 
 @dataclass
@@ -87,7 +87,7 @@ class Heatmap:
 
 
 @dataclass
-class History:
+class RecentTrends:
     ages: list[float]  # of each point, in seconds
     trends: dict[str, Series]  # by measure
     shares: list[Series | None] | None  # [points, E], if one layer was asked for

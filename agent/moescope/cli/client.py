@@ -49,6 +49,8 @@ class Client:
             except OSError as error:
                 token, refusal = None, f"MOESCOPE_TOKEN was not sent: {error}"
         url, _ = split_login(url or address or DEFAULT_URL, "the agent's address")
+        if dir and address and url != address:
+            raise MoescopeError(f"--dir names the agent at {address}, and --url another address; give one of them")
         if url == address:  # A folder's token goes only to that folder's agent.
             token = read_notice(folder, TOKEN) or token
         return cls(url, token, {"model": model, "engine": engine}, refusal)

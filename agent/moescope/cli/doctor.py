@@ -37,7 +37,7 @@ def command(
 def _diagnoses(dir: Path | None, url: str | None, pid: int | None) -> Iterator[Diagnosis]:
     folder, status = Folder.at(dir), None
     try:
-        client = Client.find(dir, url)
+        client = Client.find(None if url else dir, url)
         status = client.call("GET", "status", Status, timeout=10)
         agent = Diagnosis("ok", "agent", f"it answers at {client.url}")
     except MoescopeError as error:

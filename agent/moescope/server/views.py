@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from moescope import __version__
 from moescope.api.control import EngineControl
-from moescope.api.status import EngineStatus, Heatmap, History, PlacementStatus, RankStatus, Status
+from moescope.api.status import EngineStatus, Heatmap, PlacementStatus, RankStatus, RecentTrends, Status
 from moescope.demo.fault import Fault
 from moescope.errors import MoescopeError
 from moescope.exchange.rank import RankState
@@ -54,7 +54,7 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
             layers, counts = found.model.layers, found.window.counts
         return json_response(Heatmap(layers, counts.tolist()))
 
-    @routes.get("/history", response_model=History)
+    @routes.get("/history", response_model=RecentTrends)
     def history(model: str | None = None, engine: str | None = None, layer: int | None = None) -> Response:
         """The last two minutes of the trends: the mean of layers, or one `layer` with its experts' shares."""
         with monitor.lock:
@@ -71,7 +71,7 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
         else:
             raise MoescopeError(f"layer {layer} is not one of the model's routed layers")
         ages = [round(now - point.at, 1) for point in points]
-        return json_response(History(ages, dict(zip(TRENDS, _rounded(values.T), strict=True)), shares))
+        return json_response(RecentTrends(ages, dict(zip(TRENDS, _rounded(values.T), strict=True)), shares))
 
     @routes.get("/load")
     def load(
@@ -137,8 +137,9 @@ def _engine(engine: Engine, control: EngineControl) -> EngineStatus:
 
 
 def _rank(state: RankState, now: float) -> RankStatus:
+    who = state.identity
     reports = {name: getattr(state.reports, name) for name in ("process", "error", "unseen", "note", "steering")}
-    return RankStatus(state.instance, state.identity.rank, max(0, now - state.beat), state.identity.gpus, **reports)
+    return RankStatus(who.rank, max(0, now - state.beat), who.gpus, instance=state.instance, **reports)
 
 
 def _rounded(values: Array, digits: int = 4) -> Any:

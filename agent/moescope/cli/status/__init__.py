@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moescope.api.status import Heatmap, History, Status
+from moescope.api.status import Heatmap, RecentTrends, Status
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
 from moescope.errors import MoescopeError
 
@@ -42,7 +42,7 @@ def command(
         for own in status.engines:
             if model in (None, own.model) and engine in (None, own.engine):  # An agent of 0.1.0 does not filter.
                 heatmap = client.call("GET", "heatmap", Heatmap, model=own.model, engine=own.engine)
-                history = client.call("GET", "history", History, model=own.model, engine=own.engine)
+                history = client.call("GET", "history", RecentTrends, model=own.model, engine=own.engine)
                 views.append(EngineView(own, heatmap, history))
         return render(status, views, console.width, height)
 

@@ -11,7 +11,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from moescope.api.status import EngineStatus, Heatmap, History, Status
+from moescope.api.status import EngineStatus, Heatmap, RecentTrends, Status
 from moescope.errors import printable
 
 _TONES = {"info": "blue", "warning": "yellow", "critical": "bold red"}
@@ -32,7 +32,7 @@ _OTHER_LINES = 18  # that an engine takes beside its heatmap
 class EngineView(NamedTuple):
     engine: EngineStatus
     heatmap: Heatmap
-    history: History
+    history: RecentTrends
 
 
 def render(status: Status, views: list[EngineView], width: int, height: int | None) -> RenderableType:
