@@ -104,7 +104,7 @@ class Reconciler:
 
     def _follow_restarts(self) -> None:
         model, instances = self.engine.model, set(self.channel.reports)
-        if instances == self._instances:
+        if instances == self._instances and self.changes.fits(model):
             return
         if self._instances and instances.isdisjoint(self._instances):
             self.drop(self.changes.of("automatic"), "lapsed", "the engine restarted")

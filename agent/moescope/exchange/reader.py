@@ -31,6 +31,7 @@ class Poll:
     ended: set[str]  # those among the others that will never publish again
     problems: list[str]
     untrusted: list[str]  # a message for each user whose files were ignored
+    notices: list[str]  # of engines that cannot be watched
 
 
 class Reader:
@@ -62,7 +63,12 @@ class Reader:
         self._next_batch = {instance: batch for instance, batch in self._next_batch.items() if instance in present}
         self._states = {each: known for each, known in self._states.items() if each in present and each not in ended}
         return Poll(
-            sorted(updates, key=lambda update: update.state.started), present, ended, problems, sorted(untrusted)
+            sorted(updates, key=lambda update: update.state.started),
+            present,
+            ended,
+            problems,
+            sorted(untrusted),
+            posted(self._folder, names),
         )
 
     def _state(self, instance: str) -> RankState:

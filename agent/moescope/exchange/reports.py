@@ -25,6 +25,14 @@ class Unseen:
 
 
 @dataclass(frozen=True)
+class Recomputed:
+    """Layers whose kernel routes by itself, so that their routes are worked out again from their logits."""
+
+    layers: tuple[int, ...]
+    sampled_at: float | None = None  # time.monotonic() of the latest step that was too large, and was sampled
+
+
+@dataclass(frozen=True)
 class CacheStatus:
     size: int  # resident experts per layer
     maximum: int
@@ -67,6 +75,8 @@ class Reports:
     process: Usage | None = None
     error: str | None = None  # why recording has stopped
     unseen: Unseen | None = None
+    recomputed: Recomputed | None = None
+    unavailable: dict[str, str] = field(default_factory=dict)  # why an optional part, such as "placement", is off
     note: str | None = None  # a sentence for the page
     steering: TuningReport | None = None
     forecast: DryRunReport | None = None

@@ -31,6 +31,7 @@ class Monitor:
         self.state_dir = settings().state_dir or default_state_dir(folder)
         self.lock = threading.RLock()
         self.problems: list[str] = []  # with the folder, in the last tick
+        self.notices: list[str] = []  # of engines that cannot be watched
         self.notes: deque[str] = deque(maxlen=4)  # about the latest engines that had to make room
         self.ledger = Ledger(folder.agent / "ledger")
         self._reader = Reader(folder)
@@ -60,8 +61,8 @@ class Monitor:
         try:
             poll = self._reader.poll(self.ledger.retired)
         except OSError as error:
-            poll = Poll([], set(), set(), [f"cannot read {self.folder.ranks}: {error.strerror}"], [])
-        self.problems = poll.problems + poll.untrusted
+            poll = Poll([], set(), set(), [f"cannot read {self.folder.ranks}: {error.strerror}"], [], [])
+        self.problems, self.notices = poll.problems + poll.untrusted, poll.notices
         self.ledger.compare(poll.present)
         for state in self.ledger.states():  # After a restart of the agent.
             if state.identity.key not in self._engines:
@@ -76,6 +77,9 @@ class Monitor:
                 self.ledger.update(state)
                 if self._admit(state, poll, now):
                     updates[key].clear()
+            elif self.ledger.running[state.instance].identity.model != state.identity.model:  # It has new weights.
+                self.ledger.update(state)
+                self._admit(state, poll, now)
             self.ledger.update(state)
             updates[key].append(update)
         for key, engine in self._engines.items():

@@ -72,9 +72,8 @@ class Agent:
     @property
     def problems(self) -> list[str]:
         """What keeps the agent from doing its whole job."""
-        return [
-            problem for problem in (self.settings.problem, *self._faults.values(), *self.monitor.problems) if problem
-        ]
+        found = (self.settings.problem, *self._faults.values(), *self.monitor.problems, *self.monitor.notices)
+        return [problem for problem in found if problem]
 
     def start(self) -> None:
         self.tick()  # So that the first scrape has the totals.

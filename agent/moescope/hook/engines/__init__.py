@@ -6,7 +6,7 @@ import importlib
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 def vllm_plugin() -> None:
@@ -24,6 +24,18 @@ def warn_on_error(consequence: str) -> Iterator[None]:
         yield
     except Exception:
         logging.getLogger("moescope").warning("moescope: %s", consequence, exc_info=True)
+
+
+def stand_aside(engine: str, version: str, supported: str, why: str) -> None:
+    """Says, once for all processes of a server, that it runs unwatched: in the log, and through the agent."""
+    from moescope.exchange.folder import Folder
+    from moescope.exchange.notices import post
+
+    text = f"{engine} {version} runs unwatched, since {why}. This moescope supports {engine} {supported}."
+    with suppress(OSError):  # Without the folder, every process logs it.
+        if not post(Folder.at(), text):
+            return
+    logging.getLogger("moescope").warning("moescope: %s", text)
 
 
 def _install(engine: str) -> None:

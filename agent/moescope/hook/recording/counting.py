@@ -27,10 +27,10 @@ Layers = torch.Tensor | Sequence[torch.Tensor | None]
 
 @dataclass(frozen=True)
 class Counts:
-    """A step's routes, from an engine that counts them itself."""
+    """A step's routes, counted already."""
 
     chosen: torch.Tensor  # [L, E] before any drop
-    dropped: torch.Tensor  # [L]
+    dropped: torch.Tensor | None = None  # [L]
 
 
 class RouteCounter:
@@ -57,7 +57,8 @@ class RouteCounter:
 
     def add_counts(self, counts: Counts) -> None:
         self._counts[:, EXPERTS] += counts.chosen.int()
-        self._counts[:, DROPPED] += counts.dropped.int()
+        if counts.dropped is not None:
+            self._counts[:, DROPPED] += counts.dropped.int()
 
     def _by_layer(self, counts: torch.Tensor, ids: Layers, valid: torch.Tensor | None, *, clamp: bool) -> Array:
         top_k = np.ones(len(ids), np.int64)

@@ -24,6 +24,7 @@ from moescope.hook.recording.counting import EXTRA_COLUMNS, Counts, Layers, Rout
 from moescope.hook.recording.entropy import Sample, Sampler, examine
 from moescope.hook.recording.publisher import Publisher
 from moescope.hook.recording.ring import INPUT_TOKENS, Ring, SlotInfo
+from moescope.routing.model import Model
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
 
@@ -130,12 +131,14 @@ class Recorder:
         scheduled: int | None = None,
         inputs: torch.Tensor | None = None,
         cache: Array | None = None,
+        recomputed: Counts | None = None,
     ) -> None:
         """Records the pass. Tensors of L layers may also be sequences, with None for a layer that was not seen.
 
         routes: ids [L, T, k], where a negative one is no route, or Counts. logits [L, R, E]: the rows of `step.sample`.
         valid [T]: False for padding. scheduled: this rank's tokens by the engine's count; by default, those seen.
         inputs [T]: token ids, which never leave the process. cache [4, L]: see ring.SlotInfo.
+        recomputed: further routes, of layers that gave no ids.
         """
         with self.guard, self._lock, torch.inference_mode():
             info = SlotInfo(phase, scheduled, self.identity.model.top_k, self._placement, cache)
@@ -147,6 +150,8 @@ class Recorder:
                 self._counter.add_counts(routes)
             else:
                 info.top_k = self._counter.add(routes, valid)
+            if recomputed is not None:
+                self._counter.add_counts(recomputed)
             examined = None
             if step.sample is not None and logits is not None:
                 real = None if valid is None else valid[step.sample.rows]
@@ -186,6 +191,22 @@ class Recorder:
             log.warning("moescope: cannot see the routing of layers %s. %s", new, remedy)
             self.reports.unseen = Unseen(tuple(sorted([*known.layers, *new])), known.remedy)
             self.publish_soon()
+
+    def optional(self, part: str) -> Guard:
+        """`with recorder.optional(part):` turns an error in its block into `without(part)`, and counting goes on."""
+        return Guard(lambda error: self.without(part, f"{type(error).__name__}: {error}"))
+
+    def without(self, part: str, why: str) -> None:
+        """Says, once, that a part such as "placement", "phase", "logits" or "steering" is off."""
+        if part not in self.reports.unavailable:
+            log.warning("moescope: counting goes on without %s: %s", part, why)
+            self.reports.unavailable = self.reports.unavailable | {part: why[:500]}
+            self.publish_soon()
+
+    def relabel(self, model: Model) -> None:
+        """For new weights of the same shape."""
+        self.identity = self._publisher.writer.identity = replace(self.identity, model=model)
+        self.publish_soon()
 
     def fail(self, error: Exception) -> None:
         """Stops recording for good and says why. The engine goes on."""

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 import torch
 
-from moescope.hook.recording.counting import Layers
+from moescope.exchange.reports import Recomputed
+from moescope.hook.recording.counting import Counts, Layers
 from moescope.hook.recording.entropy import Sample, sample_rows
+from moescope.hook.recording.recomputation import Recomputation, RoutingRule
 from moescope.hook.recording.recorder import Recorder, Step
 
 
@@ -19,8 +23,19 @@ class Staging:
     would not do in place of copies: engines rewrite ids in place, and compiled code reuses the memory of logits.
     """
 
-    def __init__(self, recorder: Recorder, max_tokens: int, device: torch.device, *, replayed: bool = True) -> None:
-        """`replayed` may be False only if every pass calls `write`. Then it copies no more than that pass needs."""
+    def __init__(
+        self,
+        recorder: Recorder,
+        max_tokens: int,
+        device: torch.device,
+        *,
+        replayed: bool = True,
+        rules: Mapping[int, RoutingRule] | None = None,
+    ) -> None:
+        """`replayed` may be False only if every pass calls `write`. Then it copies no more than that pass needs.
+
+        `rules` are those of the rows whose kernel routes by itself, and which so call `write_logits` instead.
+        """
         model = recorder.identity.model
         self._recorder = recorder
         self._replayed = replayed
@@ -33,6 +48,12 @@ class Staging:
         # Without graphs, indexing would cost more than the copy, in every layer of every step.
         self._kept_place = lru_cache(4 * len(model.layers))(self._place)
         self._kept_logits = lru_cache(4 * len(model.layers))(lambda row, tokens: self._logits[row, :tokens])
+        self._recomputation = None
+        if rules:
+            self._recomputation = Recomputation(
+                rules, (len(model.layers), model.experts, model.top_k), max_tokens, device
+            )
+            recorder.reports.recomputed = Recomputed(tuple(model.layers[row] for row in sorted(rules)))
 
     def write(
         self, row: int, ids: torch.Tensor, logits: torch.Tensor | None, start: int = 0, *, sampled: bool = True
@@ -54,11 +75,24 @@ class Staging:
         except Exception as error:
             self._recorder.fail(error)
 
+    def write_logits(self, row: int, logits: torch.Tensor, start: int = 0, *, sampled: bool = True) -> None:
+        """As `write`, for a pass in which a row of `rules` has no ids to give. Never raises."""
+        if not self._wants_ids or self._recomputation is None:
+            return
+        try:
+            self._recomputation.write(row, logits, start)
+            if self._wants_logits and sampled:
+                self._sample(row, logits)
+        except Exception as error:
+            self._recorder.fail(error)
+
     def begin(self, tokens: int, *, timed: bool = True) -> Step | None:
         """Clears what earlier passes wrote, so that a layer that writes nothing counts nothing."""
         step = self._recorder.begin(tokens, timed=timed)
         if step is not None:
             self.ids[:, :tokens].fill_(-1)
+            if self._recomputation:
+                self._recomputation.begin(tokens)
         if not self._replayed:
             self._wants_ids = step is not None
             self._wants_logits = step is not None and step.sample is not None
@@ -77,6 +111,10 @@ class Staging:
                 logits = [None if row in self._without_logits else rows for row, rows in enumerate(logits)]
             weight = step.sample.weight * stride / step.sample.rows.step
             step = Step(Sample(slice(start, min(tokens, start + padded), stride), weight), step.started)
+        if self._recomputation:
+            known["recomputed"] = Counts(self._recomputation.count(tokens))
+            if self._recomputation.is_sampling and (report := self._recorder.reports.recomputed):
+                self._recorder.reports.recomputed = Recomputed(report.layers, time.monotonic())
         self._recorder.end(step, phase, self.ids[:, :tokens], logits, **known)
 
     def _place(self, row: int, start: int, tokens: int) -> torch.Tensor:
