@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from moescope.exchange.decoding import decode_batch, decode_state
 from moescope.exchange.folder import Folder
 from moescope.exchange.frames import BadFrame, read_frame
+from moescope.exchange.notices import posted
 from moescope.exchange.rank import Batch, RankState
 from moescope.exchange.users import ENGINE_UID, UntrustedOwner
 from moescope.exchange.writer import MAX_BATCHES
