@@ -80,7 +80,7 @@ def test_it_follows_an_engine_from_absent_through_faults_to_ended(folder):
         writer = RankWriter(folder, who)
         writer.publish()
         output = finds(folder, "has routed no token", 0)
-        assert "is vllm 0.99.0; moescope is tested with 0.36" in output
+        assert "is vllm 0.99.0; moescope is tested with 0.30 to 0.36" in output
         assert "[red]model" in output and "\x1b" not in output
 
         steps = random_steps(who.model)

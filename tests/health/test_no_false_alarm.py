@@ -1,12 +1,14 @@
 """Healthy routing raises no warning, however its traffic changes."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from moescope.formats import open_routing
 from moescope.health.judge import Judge
+from moescope.hook.recording.recomputation import SAMPLE_ROWS
 from moescope.routing.tally import Tally
 from moescope.settings.conditions import ConditionSettings
 from tests.support.traffic import Router, alarms, history, judged
@@ -83,3 +85,15 @@ def test_a_few_tokens_are_not_judged(profile):
     *_, (_, judge) = judged(Router(4, 256, 8).traffic(400), 1, profile)
     assert (judge.judged, judge.verdicts) == (False, [])
     assert np.isnan(judge.drift).all()
+
+
+@pytest.mark.parametrize("step_tokens", [1024, 2048, 8192])
+def test_steps_that_are_counted_from_a_sample_of_their_tokens(step_tokens):
+    router, random = Router(12, 256, 8, skew=0.8), np.random.default_rng(0)
+    stream = router.traffic(16384) + router.traffic(16384, kind=1)
+    judge, stride = Judge(stream.model, "adaptive", ConditionSettings()), step_tokens // SAMPLE_ROWS
+    for start, tally in zip(itertools.count(0, step_tokens), stream.blocks(step_tokens)):
+        picks = start + np.arange(SAMPLE_ROWS) * stride + random.integers(stride, size=SAMPLE_ROWS)
+        judge.feed(replace(tally, counts=stream[picks].tally().counts * stride))
+        assert not alarms(judge.verdicts)
+    assert judge.ready

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from moescope.exchange.reports import Recomputed
 from moescope.exchange.writer import RankWriter
 from tests.support.agent import identity, random_steps, running_agent
 from tests.support.prometheus import program
@@ -69,3 +70,13 @@ def test_a_large_model_can_be_hovered_and_clicked_and_its_name_stays_text(page, 
         expect(page.locator("#timeline")).to_be_visible()
         page.keyboard.press("ArrowDown")
         expect(page.locator("#detail-title")).to_contain_text("Layer 5")
+
+
+def test_the_page_says_which_layers_are_recomputed_and_which_parts_are_off(page, folder):
+    with running_agent(folder, env=os.environ | {"MOESCOPE_STALE_SECONDS": "600"}) as agent:
+        writer = RankWriter(folder, identity())
+        writer.reports.recomputed, writer.reports.unavailable = Recomputed((1,)), {"phase": "it has no <Batch>"}
+        writer.publish()
+        page.goto(agent.url)
+        expect(page.locator("#notices")).to_contain_text("routes by itself in layer 1, so the routes are recomputed")
+        expect(page.locator("#notices")).to_contain_text("without phase: it has no <Batch>")

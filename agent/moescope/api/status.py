@@ -48,6 +48,10 @@ class EngineStatus:
     by_layer: dict[str, Series]  # by measure
     health: Health
     control: EngineControl
+    counting: dict[str, list[int]] = field(default_factory=dict)  # the layers by how their routes are known
+    hook_notes: list[str] = field(
+        default_factory=list
+    )  # in words: layers that are not counted directly, parts that are off
 
 
 @dataclass

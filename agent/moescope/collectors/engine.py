@@ -22,6 +22,9 @@ AGE = Metric("moe_heartbeat_age_seconds", "gauge", "Since the most silent rank w
 RANKS = Metric("moe_ranks", "gauge", "Running ranks that publish to this agent.", ENGINE)
 ENGINE_RANKS = Metric("moe_engine_ranks", "gauge", "Ranks of the whole engine, in all of its pods.", ENGINE)
 PARTIAL = Metric("moe_partial_view", "gauge", "1 if other ranks of the engine publish to other agents.", ENGINE)
+UNAVAILABLE = Metric(
+    "moe_hook_part_unavailable", "gauge", "1 for each optional part of the hook that is off.", (*ENGINE, "part")
+)
 STEP_TIME = Metric("moe_step_duration_seconds", "histogram", "Time of a forward pass.", _PHASE)
 TOKENS = Metric("moe_phase_tokens_total", "counter", "Tokens by the phase of their step.", _PHASE)
 RATE = Metric("moe_tokens_per_second", "gauge", "Tokens a second over the window, by the phase of their step.", _PHASE)
@@ -43,6 +46,7 @@ class EngineCollector:
             yield RANKS(len(engine.ranks), *labels)
             yield ENGINE_RANKS(identity.ranks, *labels)
             yield PARTIAL(engine.partial, *labels)
+            yield from (UNAVAILABLE(1, *labels, part) for rank in engine.ranks for part in rank.reports.unavailable)
             for index, (phase, rate) in enumerate(zip(PHASES, engine.tokens_per_second, strict=True)):
                 yield TOKENS(totals.phase_tokens[:, index].max(), *labels, phase)
                 yield RATE(rate, *labels, phase)

@@ -30,6 +30,12 @@ NONFINITE = Metric(
     "moe_nonfinite_ratio", "gauge", "Share of sampled tokens with NaN or infinite logits, in the worst layer.", ENGINE
 )
 COVERAGE = Metric("moe_coverage_ratio", "gauge", "Tokens that the hook saw over tokens scheduled.", LAYER)
+COUNTING = Metric(
+    "moe_layer_counting",
+    "gauge",
+    "1 for how a layer's routes are known: `counted`, `recomputed` from its logits, `sampled` likewise, or `unseen`.",
+    (*LAYER, "method"),
+)
 ACTIVATION = Metric(
     "moe_activation_ratio",
     "gauge",
@@ -84,6 +90,8 @@ def _samples(engine: Engine) -> Iterator[Sample]:
     yield from by_layer(UNIQUE, measures.unique_per_step)
     yield from by_layer(WINDOW_UNIQUE, measures.unique_per_window)
     yield from by_layer(COVERAGE, measures.coverage)
+    for method, own in engine.counting.items():
+        yield from (COUNTING(1, *labels, str(layer), method) for layer in own)
     for per, unique in (("step", measures.unique_per_step), ("window", measures.unique_per_window)):
         yield MODEL_UNIQUE(float(np.nansum(unique)) or np.nan, *labels, per)
     yield NONFINITE(np.fmax.reduce(measures.nonfinite), *labels)

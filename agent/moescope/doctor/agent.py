@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Iterator
 
@@ -11,7 +12,8 @@ from moescope.collectors.nvml.device import device_count
 from moescope.doctor.diagnosis import Diagnosis
 from moescope.errors import MoescopeError
 
-TESTED = {"vllm": "0.36", "sglang": "1.0", "deepspeed": "0.20", "transformers": "5"}
+# The oldest and the newest release of each engine.
+TESTED = {"vllm": ("0.30", "0.36"), "sglang": ("0.5.18", "1.0"), "deepspeed": ("0.20",), "transformers": ("5",)}
 
 _COVERED = 0.95
 _NVML_SECONDS = 5.0
@@ -66,14 +68,19 @@ def _check_engine(engine: EngineStatus) -> Iterator[Diagnosis]:
         yield Diagnosis("fault", "engine", f"{name} ended {engine.age_seconds:.0f} s ago", remedy)
         return
     yield _liveness(name, engine)
-    if kind in TESTED and not f"{engine.version}.".startswith(f"{TESTED[kind]}."):
-        yield Diagnosis(
-            "note", "versions", f"{name} is {kind} {engine.version}; moescope is tested with {TESTED[kind]}"
-        )
+    if (tested := TESTED.get(kind)) and not _is_within(engine.version, tested[0], tested[-1]):
+        text = f"{name} is {kind} {engine.version}; moescope is tested with {' to '.join(tested)}"
+        yield Diagnosis("note", "versions", text)
     if engine.partial:
         remedy = "Prometheus adds up the pods. If there is only one, some ranks lack the plugin or MOESCOPE_DIR."
         yield Diagnosis("note", "engine", f"only some ranks of {name} publish here", remedy)
+    yield from (Diagnosis("note", "hook", note) for note in engine.hook_notes)
     yield from _check_coverage(name, engine)
+
+
+def _is_within(version: str, oldest: str, newest: str) -> bool:
+    own, low, high = ([int(number) for number in re.findall(r"\d+", text)[:3]] for text in (version, oldest, newest))
+    return low <= own and own[: len(high)] <= high
 
 
 def _liveness(name: str, engine: EngineStatus) -> Diagnosis:

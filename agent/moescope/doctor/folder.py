@@ -36,8 +36,6 @@ def check_folder(folder: Folder) -> Iterator[Diagnosis]:
         )
     for problem in poll.untrusted if poll else ():  # The agent may be another user, and reports its own view.
         yield Diagnosis("note", "folder", problem)
-    for notice in poll.notices if poll else ():
-        yield Diagnosis("fault", "versions", notice, "Serve with a supported release, or look for a newer moescope.")
     if os.statvfs(root).f_flag & os.ST_RDONLY:
         yield Diagnosis("fault", "folder", "it is mounted read-only", "Mount it writable, for both sides.")
     elif (free := shutil.disk_usage(root).free) < STEPS_BYTES:

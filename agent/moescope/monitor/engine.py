@@ -121,6 +121,24 @@ class Engine:
         seconds = min(self._settings().window_seconds, max(self.now - self._since, 1.0))
         return np.asarray(self.window.phase_tokens.max(axis=0) / (np.nan if self.stale else seconds))
 
+    @property
+    def counting(self) -> dict[str, list[int]]:
+        """The layers by how their routes are known: "counted", "recomputed", "sampled" in the window, or "unseen"."""
+        methods, idle = (
+            dict.fromkeys(self.model.layers, "counted"),
+            set(np.compress(self.window.tokens == 0, self.model.layers)),
+        )
+        reports, since = [state.reports for state in self.ranks], self.now - self._settings().window_seconds
+        for own in sorted(filter(None, (each.recomputed for each in reports)), key=lambda own: own.sampled_at or 0):
+            methods |= dict.fromkeys(
+                own.layers, "sampled" if own.sampled_at and own.sampled_at > since else "recomputed"
+            )
+        methods |= {layer: "unseen" for each in reports if each.unseen for layer in each.unseen.layers if layer in idle}
+        layers: dict[str, list[int]] = {}
+        for layer in self.model.layers if reports else ():
+            layers.setdefault(methods[layer], []).append(layer)
+        return layers
+
     def totals(self) -> Tally:
         """Of the model's layers, since the folder was made, over every rank that ever published to it."""
         layers, totals = self.counters()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -15,12 +16,18 @@ from moescope.demo.fault import Fault
 from moescope.errors import MoescopeError
 from moescope.exchange.rank import RankState
 from moescope.formats import load_document
+from moescope.health.verdict import numbers
 from moescope.monitor.engine import Engine
 from moescope.monitor.monitor import Monitor
 from moescope.monitor.window import TRENDS
 from moescope.routing.measures import balancedness, layer_mean, ratio, step_time_quantile
 from moescope.routing.steps import PHASES, Array
 from moescope.server.agent import Agent
+
+_INDIRECT = {
+    "recomputed": "the routes are recomputed from the logits",
+    "sampled": "the routes are recomputed from the logits, and in large steps from a sample of the tokens",
+}
 
 
 def router(agent: Agent, fault: Fault | None) -> APIRouter:
@@ -133,7 +140,17 @@ def _engine(engine: Engine, control: EngineControl) -> EngineStatus:
         by_layer={name: _rounded(values) for name, values in measures.items()},
         health=engine.health.describe(engine.stale),
         control=control,
+        counting=engine.counting,
+        hook_notes=list(_hook_notes(engine)),
     )
+
+
+def _hook_notes(engine: Engine) -> Iterator[str]:
+    for method, layers in engine.counting.items():
+        if method in _INDIRECT:
+            yield f"The kernel routes by itself in {numbers('layer', layers)}, so {_INDIRECT[method]}."
+    parts = {part: why for rank in engine.ranks for part, why in rank.reports.unavailable.items()}
+    yield from (f"The hook counts without {part}: {why}" for part, why in parts.items())
 
 
 def _rank(state: RankState, now: float) -> RankStatus:

@@ -78,6 +78,7 @@ def _summary(status: Status, engine: EngineStatus) -> Iterator[Text]:
             yield _line(f"Rank {rank.rank} has stopped recording: {rank.error}", "yellow")
         if rank.unseen:
             yield _line(f"Layers {list(rank.unseen.layers)} are not seen. {rank.unseen.remedy}", "yellow")
+    yield from (_line(note, "blue") for note in engine.hook_notes)
     for verdict in health.verdicts:
         text = f"{verdict.severity} {verdict.condition}: {verdict.summary} {verdict.advice}"
         yield _line(text, _TONES[verdict.severity])

@@ -19,6 +19,7 @@ export function notices(status, engine) {
     if (rank.error) found.push(["warning", `rank ${rank.rank}`, `Recording has stopped: ${rank.error}`]);
     if (rank.unseen) found.push(["warning", "coverage", `Layers ${rank.unseen.layers.join(", ")} are not seen.`, rank.unseen.remedy]);
   }
+  for (const note of engine?.hook_notes ?? []) found.push(["info", "hook", note]);
   if (engine?.stale) found.push(["warning", "engine", `Nothing heard for ${duration(engine.age_seconds)}.`]);
   if (engine?.partial) found.push(["info", "partial view", "Other ranks of this engine publish to other agents."]);
   for (const v of engine?.health.verdicts ?? []) found.push([v.severity, words(v.condition), v.summary, v.advice]);
