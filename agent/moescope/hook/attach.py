@@ -13,6 +13,7 @@ from torch import nn
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
 from moescope.hook.cache.experts import ExpertCache
+from moescope.hook.copies import keep_out_of_copies
 from moescope.hook.engines.deepspeed.gates import GateStack, find_gates
 from moescope.hook.engines.deepspeed.hook import DeepSpeedHook
 from moescope.hook.engines.transformers.hook import TransformersHook
@@ -102,7 +103,9 @@ def _install(
         if isinstance(stack, GateStack):
             if cache_size is not None:
                 raise MoescopeError("the expert cache is for transformers models, not DeepSpeed's layers")
-            return Handle(DeepSpeedHook(stack, folder, undo), undo.pop_all(), None)
+            gates = DeepSpeedHook(stack, folder, undo)
+            keep_out_of_copies(model, undo)
+            return Handle(gates, undo.pop_all(), None)
         if cache := ExpertCache.if_configured(stack, cache_size, cache_max):
             undo.callback(cache.remove)
         steering = TransformersSteering(stack)
@@ -113,4 +116,5 @@ def _install(
         steering.follow_schedule(
             hook, {"cache_size": lambda size: cache.resize(size or cache.initial)} if cache else {}
         )
+        keep_out_of_copies(model, undo)
         return Handle(hook, undo.pop_all(), cache)

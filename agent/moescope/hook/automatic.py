@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-_TRIED = "_moescope_tried"
+from moescope.hook.override import LeftBehind, Method
+
+_TRIED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # models, by their id
 
 
 def install() -> None:
@@ -36,36 +39,37 @@ class _AfterImport:
 def _patch_models(module: ModuleType) -> None:
     from torch.compiler import is_compiling
 
-    base = module.PreTrainedModel
-    call, load = base.__call__, base.from_pretrained.__func__
-
-    def __call__(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
             _attach(model)
-        return call(model, *args, **kwargs)
+        return original(model, *args, **kwargs)
 
     # A model that is compiled as a whole is never called eagerly, so loading is the one chance to attach to it.
-    @functools.wraps(load)
-    def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def load(original: Method, /, *args: Any, **kwargs: Any) -> Any:
         if hook := sys.modules.get("moescope.hook.attach"):
             hook.free_dropped_models()
-        loaded = load(cls, *args, **kwargs)
+        loaded = original(*args, **kwargs)
         _attach(loaded[0] if isinstance(loaded, tuple) else loaded)
         return loaded
 
-    base.__call__, base.from_pretrained = __call__, classmethod(from_pretrained)
+    base = module.PreTrainedModel
+    base.from_pretrained = classmethod(_around(base.from_pretrained.__func__, load))
+    base.__call__ = _around(base.__call__, call)
+    base.__call__.__name__ = "__call__"  # pickle finds a method by its name, and torch's own has another.
 
 
 def _patch_generation(module: ModuleType) -> None:
-    generate = module.GenerationMixin.generate
-
-    @functools.wraps(generate)
-    def attached(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def generate(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _attach(model) and "generate" in vars(model):  # Start again, through the hook's own wrapper.
             return model.generate(*args, **kwargs)
-        return generate(model, *args, **kwargs)
+        return original(model, *args, **kwargs)
 
-    module.GenerationMixin.generate = attached
+    module.GenerationMixin.generate = _around(module.GenerationMixin.generate, generate)
+
+
+def _around(original: Method, call: Method) -> Method:
+    call = LeftBehind(call)
+    return functools.wraps(original)(lambda *args, **kwargs: call(original, *args, **kwargs))
 
 
 def _patch_gates(module: ModuleType) -> None:
@@ -76,12 +80,12 @@ def _patch_gates(module: ModuleType) -> None:
 
 def _attach(model: Any) -> bool:
     """Tries once per model. True if this call attached."""
-    if vars(model).get(_TRIED) == id(model):  # A copy has the mark, with another id.
+    if id(model) in _TRIED or vars(model).get("_is_replica"):  # nn.DataParallel makes new replicas for each step.
         return False
     try:
         for part in model.modules():
             if part is model or hasattr(part, "base_model_prefix"):
-                vars(part)[_TRIED] = id(part)
+                _TRIED[id(part)] = part
         from moescope.hook.attach import attach_automatically
 
         attach_automatically(model)

@@ -137,6 +137,7 @@ class ExpertCache:
             for layer in self._layers:
                 undo.callback(layer.restore)
                 intercept(layer.module, "forward", partial(self._forward, layer), undo)
+                intercept(layer.module, "__getstate__", self._between_steps, undo)
                 layer.park(mappings, scratch)
                 layer.resize(size)
             self._undo = undo.pop_all()
@@ -211,6 +212,10 @@ class ExpertCache:
     def _report_status(self) -> None:
         self._reported = time.monotonic()
         self._reports.cache = self.status()
+
+    def _between_steps(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return original(*args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _forward(self, layer: _LayerCache, original: Method, module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from moescope.exchange.folder import Folder
 from moescope.exchange.tuning import ScheduleReader
 from moescope.hook.engines.deepspeed.gates import GateStack, gate_shape
 from moescope.hook.facts import identify
-from moescope.hook.override import Method, override
+from moescope.hook.override import Method, intercept, override
 from moescope.hook.recording.counting import Counts
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.steering.tuner import Tuner
@@ -75,7 +75,7 @@ class DeepSpeedHook:
         undo.callback(self._close)
         for row in rows:
             override(gates[row], "forward", partial(self._around_gate, row), undo)
-        override(stack.module, "forward", self._around_step, undo)
+        intercept(stack.module, "forward", self._step, undo)
 
     def _close(self) -> None:
         self._reader.close()
@@ -90,21 +90,18 @@ class DeepSpeedHook:
         factors = (gate.capacity_factor if gate.training else gate.eval_capacity_factor for gate in gates)
         self.recorder.reports.capacity_factor = float(mode(factors))
 
-    def _around_step(self, original: Method) -> Method:
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if module is not self.stack.module:  # A copy of the model.
-                return original(module, *args, **kwargs)
-            first_input = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-            current = self._thread.current = self._begin(first_input)
-            try:
-                output = original(module, *args, **kwargs)
-            finally:
-                self._thread.current = None
-            if current is not None:
-                self._end(current, first_input)
-            return output
-
-        return forward
+    def _step(self, original: Method, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if module is not self.stack.module:  # A copy of the model.
+            return original(module, *args, **kwargs)
+        first_input = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+        current = self._thread.current = self._begin(first_input)
+        try:
+            output = original(module, *args, **kwargs)
+        finally:
+            self._thread.current = None
+        if current is not None:
+            self._end(current, first_input)
+        return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, first_input: Tensor | None) -> _OpenStep | None:

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from types import MethodType
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -38,6 +38,10 @@ class _ThreadRoutes(threading.local):
     logits: list[torch.Tensor | None] | None = None
     rows: slice = _ALL
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A layer's wrapper that cloudpickle has sent elsewhere is never in a pass."""
+        return partial(SimpleNamespace, ids=None, logits=None), ()
+
 
 class TransformersHook:
     def __init__(self, model: nn.Module, stack: RoutedStack, folder: Folder, undo: ExitStack) -> None:
@@ -60,7 +64,7 @@ class TransformersHook:
         self._effect = torch.zeros((), device="cpu")
         _HOOKS[self._key] = self
         undo.callback(self.recorder.close)
-        override(stack.module, "forward", self._around_step, undo)
+        intercept(stack.module, "forward", self._step, undo)
         follow_generation(model, self._padding, undo)
         for row, layer in enumerate(stack.layers):
             if layer.visible:
@@ -68,40 +72,34 @@ class TransformersHook:
                 if layer.router is not None and layer.probe is not None:
                     keep = partial(_keep_logits, self._routes, row, layer.probe.position)
                     override(layer.router, "forward", keep, undo)
-        parts = (part for layer in stack.layers for part in (layer.experts, layer.router) if part is not None)
-        for module in {model, stack.module, *parts}:
-            intercept(module, "_replicate_for_data_parallel", _rebind_methods, undo)
 
-    def _around_step(self, original: Method) -> Method:
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            # A copy of the model is not watched, and an exported graph has to run without moescope.
-            if module is not self.stack.module or torch.compiler.is_exporting() or _is_tracing():
-                return original(module, *args, **kwargs)
-            compiling = torch.compiler.is_compiling()
-            step = batch = None
-            try:
-                batch = self._batch(dict(zip(self._positional, args, strict=False)) | kwargs)
-                if batch is not None and not compiling:
-                    step = self._begin(batch[0])
-            except Exception as error:
-                self.recorder.fail(error)
-            if batch is None or not (step or compiling):
-                return original(module, *args, **kwargs)
-            current, layers = self._routes, len(self.stack.layers)
-            ids = current.ids = [None] * layers
-            logits = current.logits = [None] * layers if step is None or step.sample else None
-            current.rows = step.sample.rows if step and step.sample and step.sample.rows.step > 1 else _ALL
-            try:
-                output = original(module, *args, **kwargs)
-            finally:
-                current.ids = current.logits = None
-            if step is None:
-                _end_compiled(self._effect, self._key, ids, logits, *batch)
-            else:
-                self._end(step, ids, logits, *batch)
-            return output
-
-        return forward
+    def _step(self, original: Method, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # A copy of the model is not watched, and an exported graph has to run without moescope.
+        if module is not self.stack.module or torch.compiler.is_exporting() or _is_tracing():
+            return original(module, *args, **kwargs)
+        compiling = torch.compiler.is_compiling()
+        step = batch = None
+        try:
+            batch = self._batch(dict(zip(self._positional, args, strict=False)) | kwargs)
+            if batch is not None and not compiling:
+                step = self._begin(batch[0])
+        except Exception as error:
+            self.recorder.fail(error)
+        if batch is None or not (step or compiling):
+            return original(module, *args, **kwargs)
+        current, layers = self._routes, len(self.stack.layers)
+        ids = current.ids = [None] * layers
+        logits = current.logits = [None] * layers if step is None or step.sample else None
+        current.rows = step.sample.rows if step and step.sample and step.sample.rows.step > 1 else _ALL
+        try:
+            output = original(module, *args, **kwargs)
+        finally:
+            current.ids = current.logits = None
+        if step is None:
+            _end_compiled(self._effect, self._key, ids, logits, *batch)
+        else:
+            self._end(step, ids, logits, *batch)
+        return output
 
     def _batch(self, arguments: dict[str, Any]) -> tuple[int, int, torch.Tensor | None, torch.Tensor | None] | None:
         """The call's tokens, phase, real rows and token ids."""
@@ -144,15 +142,6 @@ class TransformersHook:
 
 def _counting_device(devices: set[torch.device]) -> torch.device:
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
-
-
-def _rebind_methods(original: Method, module: nn.Module) -> nn.Module:
-    """nn.DataParallel copies a module's attributes as they are, which would make each replica run the original."""
-    replica: nn.Module = original(module)
-    for name, value in vars(module).items():
-        if isinstance(value, MethodType) and value.__self__ is module:
-            vars(replica)[name] = MethodType(value.__func__, replica)
-    return replica
 
 
 def _keep_ids(current: _ThreadRoutes, row: int, original: Method) -> Method:

@@ -19,8 +19,8 @@ from torch.overrides import TorchFunctionMode
 
 from moescope.exchange.tuning import ScheduleReader
 from moescope.hook.engines.transformers.hook import TransformersHook
-from moescope.hook.engines.transformers.layers import Layer, RoutedStack, router_matrices
-from moescope.hook.override import Method, override
+from moescope.hook.engines.transformers.layers import RoutedStack, router_matrices
+from moescope.hook.override import LeftBehind, Method, override
 from moescope.hook.steering.router import Steering
 from moescope.hook.steering.tuner import Setter, Tuner
 from moescope.routing.actions import ROUTER_ACTIONS
@@ -54,7 +54,7 @@ class TransformersSteering(Steering):
         self._undo = ExitStack()
         for row, layer in enumerate(stack.layers):
             if layer.router is not None and (matrices := router_matrices(layer.router)):
-                override(layer.router, "forward", partial(self._around, row, layer, matrices[-1].shape), self._undo)
+                override(layer.router, "forward", partial(self._around, row, matrices[-1].shape), self._undo)
 
     def follow_schedule(self, hook: TransformersHook, setters: Mapping[str, Setter]) -> None:
         """From now on, updates from the agent's schedule are applied before each step."""
@@ -120,35 +120,43 @@ class TransformersSteering(Steering):
             name: torch.zeros(tokens, dtype=torch.long, device=device) for name in {"input_ids"} & {*names}
         }
 
-    def _around(self, row: int, layer: Layer, matrix: torch.Size, original: Method) -> Method:
-        running = self.running
+    def _around(self, row: int, matrix: torch.Size, original: Method) -> Method:
+        running, steered = self.running, LeftBehind(self._steered, row, matrix)
         self._originals[row] = original
 
         def forward(router: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if not running[row] or router is not layer.router:  # A copy of the model is not steered.
-                return original(router, *args, **kwargs)
-            shaped: list[Tensor] = []
-
-            def substitute(logits: Tensor) -> Tensor:
-                shaped.extend(self.shape(row, logits))
-                return shaped[-1]
-
-            with _SubstituteLogits(matrix, substitute):
-                outputs = original(router, *args, **kwargs)
-            if "bias" not in running[row] or not shaped:
-                return outputs
-            outputs = list(outputs)
-            tempered, biased = (logits.reshape(-1, matrix[0]) for logits in shaped[-2:])
-            at, ids_at = choice_positions(outputs)
-            weights, ids = (outputs[each].reshape(len(biased), -1) for each in (at, ids_at))
-            outputs[at] = self.reweigh(row, weights, ids, tempered, biased).view_as(outputs[at])
-            if layer.probe is not None:  # The recorded entropy must leave out the bias, which only selects.
-                own = outputs[layer.probe.position]
-                shown = tempered.softmax(-1) if layer.probe.probabilities else tempered
-                outputs[layer.probe.position] = shown[:, : own.shape[-1]].to(own.dtype).reshape(own.shape)
-            return tuple(outputs)
+            if running[row]:
+                return steered(original, router, *args, **kwargs)
+            return original(router, *args, **kwargs)
 
         return forward
+
+    def _steered(
+        self, row: int, matrix: torch.Size, original: Method, router: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        layer = self._stack.layers[row]
+        if router is not layer.router:  # A copy of the model is not steered.
+            return original(router, *args, **kwargs)
+        shaped: list[Tensor] = []
+
+        def substitute(logits: Tensor) -> Tensor:
+            shaped.extend(self.shape(row, logits))
+            return shaped[-1]
+
+        with _SubstituteLogits(matrix, substitute):
+            outputs = original(router, *args, **kwargs)
+        if "bias" not in self.running[row] or not shaped:
+            return outputs
+        outputs = list(outputs)
+        tempered, biased = (logits.reshape(-1, matrix[0]) for logits in shaped[-2:])
+        at, ids_at = choice_positions(outputs)
+        weights, ids = (outputs[each].reshape(len(biased), -1) for each in (at, ids_at))
+        outputs[at] = self.reweigh(row, weights, ids, tempered, biased).view_as(outputs[at])
+        if layer.probe is not None:  # The recorded entropy must leave out the bias, which only selects.
+            own = outputs[layer.probe.position]
+            shown = tempered.softmax(-1) if layer.probe.probabilities else tempered
+            outputs[layer.probe.position] = shown[:, : own.shape[-1]].to(own.dtype).reshape(own.shape)
+        return tuple(outputs)
 
 
 def choice_positions(outputs: Any) -> tuple[int, int]:
