@@ -10,6 +10,7 @@ from moescope.hook.recording.entropy import Sampler
 from moescope.hook.recording.recorder import Recorder
 from moescope.routing.placement import Placement
 from moescope.routing.steps import DECODE
+from moescope.routing.tally import Tally
 from tests.support.agent import eventually, identity
 from tests.support.models import published
 
@@ -120,3 +121,58 @@ def test_samples_stand_for_all_tokens_whatever_the_size_of_a_step(tokens):
     sampler = Sampler(256)
     samples = filter(None, (sampler.pick(tokens) for _ in range(4000)))
     assert sum(len(range(tokens)[rows]) * weight for rows, weight in samples) == pytest.approx(4000 * tokens, rel=0.01)
+
+
+def timed_steps(folder):
+    return [(state.totals.tokens[0], state.totals.step_buckets.sum()) for state in published(folder)]
+
+
+def test_a_time_that_the_gpu_gives_after_the_counts_is_published_later_and_once(folder, monkeypatch):
+    askers = set()
+
+    class Event:
+        def __init__(self, enable_timing):
+            pass
+
+        def record(self, stream):
+            pass
+
+        def query(self):
+            askers.add(threading.current_thread())
+            return True
+
+        def elapsed_time(self, ended):
+            askers.add(threading.current_thread())
+            return 250.0
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    for name in ("is_current_stream_capturing", "current_stream", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: None)
+    recorder = Recorder(identity(), CPU, folder)
+    recorder._cuda = True
+    record(recorder, torch.randint(8, (2, 5, 2)))
+    eventually(lambda: timed_steps(folder) == [(5, 0)])
+    record(recorder, torch.randint(8, (2, 3, 2)))
+    eventually(lambda: timed_steps(folder) == [(8, 1)], 10)
+    recorder.close()
+    assert timed_steps(folder) == [(8, 2)]
+    assert published(folder)[0].totals.step_seconds[DECODE] == 0.5
+    assert askers == {threading.current_thread()}
+    (update,) = Reader(folder).poll().updates
+    assert sum(Tally.of(batch.steps).steps for batch in update.batches).tolist() == [2, 2]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_step_before_a_pause_gets_its_time_and_a_capture_is_not_disturbed(folder):
+    recorder = Recorder(identity(), torch.device("cuda", 0), folder)
+    ids = torch.randint(8, (2, 5, 2), device="cuda")
+    record(recorder, ids)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        doubled = ids * 2
+        eventually(lambda: timed_steps(folder) == [(5, 0)])
+    graph.replay()
+    assert torch.equal(doubled, ids * 2)
+    record(recorder, ids)
+    eventually(lambda: timed_steps(folder) == [(10, 1)])
+    recorder.close()
+    assert timed_steps(folder) == [(10, 2)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
@@ -12,7 +13,7 @@ from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
 from moescope.exchange.writer import RankWriter
 from moescope.hook.recording.counting import DROPPED, EXPERTS, ROUTED
-from moescope.hook.recording.ring import Ring, Slots
+from moescope.hook.recording.ring import Ring, SlotInfo, Slots
 from moescope.routing.steps import Array, Steps
 from moescope.routing.variety import Variety
 
@@ -34,6 +35,7 @@ class Publisher:
         self._physical = physical
         self._drops = drops
         self._variety = Variety()
+        self._untimed: deque[SlotInfo] = deque(maxlen=64)  # steps that were published before their time was known
         self.leaving = self._warned = self._closed = False
         self._busy = threading.Lock()
         self._wake = threading.Event()
@@ -42,12 +44,22 @@ class Publisher:
     def wake(self) -> None:
         self._wake.set()
 
+    def is_behind(self) -> bool:
+        """Whether some step may not be in the folder yet."""
+        return any(map(len, self.rings)) or self._busy.locked()
+
+    def leave_parent(self) -> None:
+        """In a forked child, which lacks the thread, and any other that was waking it."""
+        self._wake = threading.Event()
+        self.writer.close()
+
     def publish(self, *, last: bool = False) -> None:
         """Publishes the finished slots and a heartbeat. Never raises."""
         with self._busy:
             if self._closed:
                 return
             try:
+                self._add_late_times()
                 for ring in self.rings:
                     for _ in range(ring.size):  # An engine that never pauses must not hold back the heartbeat.
                         if (slots := ring.take()) is None:
@@ -73,8 +85,21 @@ class Publisher:
             self._wake.wait(INTERVAL)
             self._wake.clear()
 
+    def _add_late_times(self) -> None:
+        """A step whose counts went ahead of its time gets a second record, which has no tokens."""
+        late = [info for info in self._untimed if info.seconds is not None]
+        if late:
+            for info in late:
+                self._untimed.remove(info)
+            counts = np.zeros((len(late), len(self._model.layers), self._model.experts), np.int32)
+            phase = np.array([info.phase for info in late], np.int8)
+            passes, seconds = np.array([info.passes for info in late]), np.array([info.seconds for info in late])
+            self.writer.add(Steps(counts, counts.sum(axis=2), phase, passes, seconds))
+
     def _records(self, slots: Slots) -> tuple[Steps, Array | None]:
         infos = slots.infos
+        seconds = [info.seconds for info in infos]  # Read once, since the engine's thread fills them in.
+        self._untimed.extend(info for info, known in zip(infos, seconds, strict=True) if known is None)
         top_k = np.empty(slots.counts.shape[:2], np.int32)
         for step, info in enumerate(infos):
             top_k[step] = info.top_k
@@ -101,7 +126,7 @@ class Publisher:
             tokens=tokens,
             phase=np.array([info.phase for info in infos], np.int8),
             passes=np.array([info.passes for info in infos]),
-            seconds=np.array([info.seconds for info in infos]),
+            seconds=np.array(seconds, float),
             scheduled=scheduled,
             distinct=self._distinct(slots, seen),
             entropy=entropy * weight,

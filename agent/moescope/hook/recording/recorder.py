@@ -22,6 +22,7 @@ from moescope.exchange.reports import Reports, Unseen
 from moescope.hook.facts import gpu_uuids
 from moescope.hook.recording.counting import EXTRA_COLUMNS, Counts, Layers, RouteCounter
 from moescope.hook.recording.entropy import Sample, Sampler, examine
+from moescope.hook.recording.pools import before_each_result
 from moescope.hook.recording.publisher import Publisher
 from moescope.hook.recording.ring import INPUT_TOKENS, Ring, SlotInfo
 from moescope.routing.model import Model
@@ -95,6 +96,8 @@ class Recorder:
         self._sampler = Sampler(identity.model.experts)
         self._placement: Placement | None = None
         self._forked = False
+        self._process: object = None  # that ran the last step
+        self._lock = threading.RLock()
         self.reports = Reports()
         self._start(device)
         _RECORDERS.add(self)
@@ -108,14 +111,13 @@ class Recorder:
         if self._stopped or self.paused:
             return None
         with self.guard:
-            if self._forked:
-                self._forked = False
-                self._start(self._ring.device)
+            if self._process is not multiprocessing.current_process():
+                self._enter_process()
             if self._cuda:
                 if torch.cuda.is_current_stream_capturing():
                     self.unseen(list(self.identity.model.layers), _CAPTURED)
                     return None
-                with self._lock:  # Now, or the publisher would take a long step before its time is known.
+                with self._lock:
                     self._resolve_timers()
             return Step(self._sampler.pick(tokens, always=self.tap is not None), self._now() if timed else None)
         return None
@@ -238,8 +240,16 @@ class Recorder:
                 self._resolve_timers()
         self._publisher.publish(last=last)
 
+    def _enter_process(self) -> None:
+        # Not in __init__: a spawned worker imports the program, and its model, before it knows that it is a worker.
+        with self._lock:
+            if self._forked:
+                self._start(self._ring.device)
+                self._forked = False
+            self._process = multiprocessing.current_process()
+            before_each_result(_flush_new_steps)
+
     def _start(self, device: torch.device) -> None:
-        self._lock = threading.RLock()
         self._timers: deque[tuple[torch.cuda.Event, torch.cuda.Event, SlotInfo]] = deque(maxlen=64)
         physical = self._slots is not None
         self._publisher = Publisher(self.folder, self.identity, self.fail, physical=physical, drops=self._drops)
@@ -285,17 +295,19 @@ class Recorder:
             info.seconds = time.perf_counter() - step.started
         elif step.started is not None and not isinstance(now := self._now(), float):
             self._resolve_timers()
+            info.seconds = None
             self._timers.append((step.started, now, info))
 
     def _resolve_timers(self) -> None:
+        """Never on the publishing thread, which cannot know whether a graph is being captured."""
         while self._timers and self._timers[0][1].query():
             started, ended, info = self._timers.popleft()
             info.seconds = started.elapsed_time(ended) / 1000
 
     def _leave_parent(self) -> None:
         # The child has the parent's unpublished counts but not its thread. It starts afresh if it ever runs a step.
-        self._forked = True
-        self._publisher.writer.close()
+        self._forked, self._process, self._lock = True, None, threading.RLock()
+        self._publisher.leave_parent()
 
 
 _RECORDERS: weakref.WeakSet[Recorder] = weakref.WeakSet()
@@ -305,6 +317,12 @@ _RECORDERS: weakref.WeakSet[Recorder] = weakref.WeakSet()
 def _close_all() -> None:
     for recorder in list(_RECORDERS):
         recorder.close()
+
+
+def _flush_new_steps() -> None:
+    for recorder in list(_RECORDERS):
+        if recorder._publisher.is_behind():
+            recorder.flush()
 
 
 def _after_fork() -> None:

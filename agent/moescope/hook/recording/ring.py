@@ -20,7 +20,7 @@ _RING_BYTES = 16 << 20
 _STAMPS = 1 << 16
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class SlotInfo:
     """What the host knows about a slot."""
 
@@ -29,7 +29,7 @@ class SlotInfo:
     top_k: int | Array  # or [L], where layers differ
     placement: Placement | None
     cache: Array | None = None  # [4, L] lookups, misses, bytes, seconds
-    seconds: float = math.nan
+    seconds: float | None = math.nan  # None until the engine's thread has read it from the GPU
     weight: float = 0.0  # tokens that each examined row of logits stands for; 0 if none was examined
     inputs: int = 0
     passes: int = 1

@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.models import published
+
+PROGRAM = """
+import multiprocessing, signal, sys, torch
+from moescope.exchange.folder import Folder
+from moescope.hook.recording.recorder import Recorder
+from tests.support.agent import identity
+
+recorder = Recorder(identity(), torch.device("cpu"), Folder.at(sys.argv[1]))
+
+def work(tokens):
+    recorder.end(recorder.begin(tokens), 0, torch.randint(8, (2, tokens, 2)))
+    return signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+def stay(_):
+    signal.pause()
+
+if __name__ == "__main__":
+    with multiprocessing.get_context(sys.argv[2]).Pool(2) as pool:
+        assert all(pool.map(work, range(1, 21), 1))
+        pool.map_async(stay, range(2), 1)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_pools_workers_lose_no_count_and_still_end_on_sigterm(method, folder, tmp_path):
+    (program := tmp_path / "program.py").write_text("import sys; sys.path.append('.')" + PROGRAM)
+    subprocess.run([sys.executable, program, folder.root, method], check=True, timeout=120)
+    assert sum(state.totals.tokens[0] for state in published(folder)) == sum(range(1, 21))
