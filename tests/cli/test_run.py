@@ -7,11 +7,15 @@ from tests.support.agent import MOESCOPE, process
 from tests.support.models import published
 
 PROGRAM = """
-import sys, tempfile, transformers
+import sys, tempfile, torch, transformers
 from tests.support.models import left_padded, tiny_model
 
 tiny_model("mixtral").generate(**left_padded([5, 2]), min_new_tokens=3, max_new_tokens=3)
-tiny_model("olmoe")(**left_padded([4]))
+olmoe = tiny_model("olmoe")
+torch.func.grad(lambda states: olmoe(inputs_embeds=states).logits.sum())(torch.ones(1, 3, 32))
+olmoe(**left_padded([4]))
+olmoe.set_experts_implementation("batched_mm")
+torch.compile(lambda batch: olmoe(**batch).logits, fullgraph=True, backend="eager")(left_padded([4]))
 with tempfile.TemporaryDirectory() as saved:
     tiny_model("granitemoe").save_pretrained(saved)
     transformers.AutoModelForCausalLM.from_pretrained(saved)(**left_padded([6]))
@@ -34,7 +38,7 @@ def test_an_unchanged_program_is_watched_and_its_dense_model_gets_one_line(folde
     assert done.returncode == 7, done.stderr
     assert [state.totals.tokens[0] for state in published(folder)] == [
         7 + 2 * 2,
-        4,
+        2 * 4,
         6,
         0,
     ]  # The last has its own folder.

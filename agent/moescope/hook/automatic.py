@@ -83,6 +83,10 @@ def _attach(model: Any) -> bool:
     if id(model) in _TRIED or vars(model).get("_is_replica"):  # nn.DataParallel makes new replicas for each step.
         return False
     try:
+        from moescope.hook.transforms import in_transform
+
+        if in_transform():  # Its weights cannot be read now, so the next call tries again.
+            return False
         for part in model.modules():
             if part is model or hasattr(part, "base_model_prefix"):
                 _TRIED[id(part)] = part

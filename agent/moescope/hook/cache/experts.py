@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,11 +17,14 @@ from torch import nn
 
 from moescope.errors import MoescopeError
 from moescope.exchange.reports import CacheStatus, Reports
-from moescope.hook.cache.memory import allocate, file_mappings, free_bytes, parked, release, trim_heap
+from moescope.hook.cache.memory import alignment, allocate, file_mappings, free_bytes, parked, release, trim_heap
+from moescope.hook.cache.parameter import ParkedParameter, count_edits
 from moescope.hook.cache.weight import CachedWeight
 from moescope.hook.engines.transformers.hook import TransformersHook
 from moescope.hook.engines.transformers.layers import Layer, RoutedStack
+from moescope.hook.forks import lock_across_forks
 from moescope.hook.override import Method, intercept
+from moescope.hook.transforms import in_transform
 from moescope.routing.cache import Popularity, ranking
 from moescope.routing.steps import Array
 
@@ -32,38 +34,71 @@ _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")  # biases are small, and sta
 _IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm")
 
 Slot = dict[str, torch.Tensor]  # room for one expert's weights, by name
-Scratch = dict[tuple[str, torch.Size, torch.dtype, torch.device], torch.Tensor]
+Scratch = dict[tuple[str, torch.Size, torch.dtype, torch.device, int], torch.Tensor]
 
 
 class _LayerCache:
     def __init__(self, layer: Layer, counters: Array) -> None:
-        self.module, self._counters = layer.experts, counters
-        self._weights = {name: weight for name, weight in layer.experts.named_parameters() if name in _WEIGHTS}
-        _check_cacheable(layer, self._weights)
-        self._homes = {name: weight.device for name, weight in self._weights.items()}
-        # The router's device, so that a model too large for its GPU can be attached with its experts on the host.
-        self.device = next((layer.router or layer.experts).parameters()).device
-        self.experts = len(self._weights["down_proj"])
-        self.slot_bytes = sum(weight.nbytes for weight in self._weights.values()) // self.experts
+        self.module, self._layer, self._counters = layer.experts, layer, counters
+        down = _cacheable_weights(layer)["down_proj"]
+        self.experts, self.device, self.slot_bytes = len(down), down.device, 0
+        # The router's weight gives the device, so that a model too large for its GPU can keep its experts on the host.
+        self._beside: torch.Tensor = down.new_empty(0)
         self._popularity = Popularity(self.experts)
+        self._homes: dict[str, torch.device] = {}
         self._stored: dict[str, torch.Tensor] = {}
+        self._versions: dict[str, tuple[nn.Parameter, int]] = {}  # of the weights when they were parked
         self._scratch: Slot = {}
         self._resident: dict[int, Slot] = {}
         self._stand_ins: dict[str, CachedWeight] = {}
 
-    def park(self, mappings: list[range], scratch: Scratch) -> None:
+    @torch.inference_mode(False)
+    def park(self, mappings: list[range], scratch: Scratch, size: int) -> None:
         """Moves the weights away. They stay the module's parameters, so it can still be counted, saved and copied."""
-        for name, weight in self._weights.items():
-            stored = self._stored[name] = weight.data = parked(weight.detach(), self.device, mappings)
-            if (kind := (name, stored.shape, stored.dtype, self.device)) not in scratch:
+        names = list(_cacheable_weights(self._layer, self.experts))
+        if self._layer.router is not None:
+            self._beside = next(self._layer.router.parameters())
+        if self._beside.device != self.device:
+            self.device, self._homes, self._stored = self._beside.device, {}, {}
+        self._resident.clear()
+        self._versions = {}
+        weights = {name: count_edits(self.module, name) for name in names}
+        for name, weight in weights.items():
+            if name not in self._homes or not weight.is_cpu:
+                self._homes[name] = weight.device
+            stored = parked(weight.detach(), self.device, mappings, self._stored.get(name))
+            self._stored[name] = weight.data = stored
+            if (kind := (name, stored.shape, stored.dtype, self.device, alignment(stored))) not in scratch:
                 scratch[kind] = allocate(stored[0], self.device)
             self._scratch[name] = scratch[kind]
             self._stand_ins[name] = CachedWeight(stored, self.device, partial(self._fetch, name))
+        self.slot_bytes = sum(weight.nbytes for weight in weights.values()) // self.experts
+        self.resize(size)
+        self._versions = {name: (weight, weight._version) for name, weight in weights.items()}
+
+    def is_stale(self) -> bool:
+        """Whether the weights have been edited, converted, replaced or moved since they were parked."""
+        current = self.module._parameters
+        for name, (weight, version) in self._versions.items():
+            if (
+                current.get(name) is not weight
+                or weight._version != version
+                or not weight.is_set_to(self._stored[name])
+            ):
+                return True
+        return not self._versions or self._beside.device != self.device
+
+    def is_lent(self) -> bool:
+        """Whether other tensors stand in for the weights, as during `torch.func.functional_call`."""
+        return not all(isinstance(self.module._parameters.get(name), nn.Parameter) for name in self._stored)
 
     def restore(self) -> None:
         self._resident.clear()
-        for name, weight in self._weights.items():
-            weight.data = weight.data.to(self._homes[name])
+        for name, weight in self.module.named_parameters():
+            if isinstance(weight, ParkedParameter):
+                weight.__class__ = nn.Parameter  # type: ignore[assignment]
+                if weight.is_cpu and self._beside.device == self.device:
+                    weight.data = weight.data.to(self._homes.get(name, weight.device))
 
     def resize(self, size: int) -> None:
         wanted = ranking(self._popularity.scores)[:size].tolist()
@@ -74,9 +109,10 @@ class _LayerCache:
 
     def run(self, forward: Callable[[], Any], ids: torch.Tensor) -> Any:
         """One step's `forward`, for the chosen `ids` [T, k]."""
-        counts = np.bincount(ids.flatten().cpu().numpy() + 1, minlength=self.experts + 1)[1 : self.experts + 1]
-        self._counters[LOOKUPS] += counts.sum()
-        self._counters[MISSES] += counts.sum() - counts[list(self._resident)].sum()
+        counts = np.bincount(ids.cpu().numpy().ravel() + 1, minlength=self.experts + 1)[1 : self.experts + 1]
+        routes = counts.sum()
+        self._counters[LOOKUPS] += routes
+        self._counters[MISSES] += routes - counts[list(self._resident)].sum()
         self._popularity.update(counts[None], np.array([ids.shape[:-1].numel()]), np.ones(1, np.int64))
         wanted = set(ranking(self._popularity.scores)[: len(self._resident)].tolist())
         # A newcomer that gets its slot now is loaded once, not twice. An expert in use keeps its own until afterwards.
@@ -128,20 +164,18 @@ class ExpertCache:
         experts = min(layer.experts for layer in self._layers)
         self.size = self.initial = _whole_number("cache_size", size, 1, experts)
         self.maximum = _whole_number("cache_max", size if maximum is None else maximum, size, experts)
-        self._lock = threading.RLock()  # The layers share one scratch slot.
+        self._lock = lock_across_forks()  # The layers share one scratch slot.
         self._reports = Reports()
         self._reported = 0.0
         self._removed = False
-        mappings, scratch = file_mappings(), Scratch()
         with ExitStack() as undo:
             for layer in self._layers:
                 undo.callback(layer.restore)
                 intercept(layer.module, "forward", partial(self._forward, layer), undo)
                 intercept(layer.module, "__getstate__", self._between_steps, undo)
-                layer.park(mappings, scratch)
-                layer.resize(size)
+                intercept(layer.module, "_load_from_state_dict", self._between_steps, undo)
+            self._park()
             self._undo = undo.pop_all()
-        trim_heap()
         self.counters()  # The first filling must not count towards any step.
 
     @classmethod
@@ -185,6 +219,7 @@ class ExpertCache:
         with self._lock:
             if size == self.size:
                 return
+            self._park()
             status = self.status()
             if size > (fits := self.size + status.free_bytes // status.slot_bytes):
                 raise MoescopeError(f"the free memory has room for a cache of {fits} experts a layer, not {size}")
@@ -204,6 +239,14 @@ class ExpertCache:
             self._removed = True
             self._undo.close()
 
+    def _park(self) -> None:
+        """Takes in the weights that have changed. It must precede any load of an expert, which would drop an edit."""
+        if stale := [layer for layer in self._layers if layer.is_stale() and not layer.is_lent()]:
+            mappings, scratch = file_mappings(), Scratch()
+            for layer in stale:
+                layer.park(mappings, scratch, self.size)
+            trim_heap()
+
     def _begin_step(self) -> None:
         self.counters()  # This discards what a resize or a paused hook has left in them.
         if time.monotonic() - self._reported > REPORT_SECONDS:
@@ -220,26 +263,38 @@ class ExpertCache:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _forward(self, layer: _LayerCache, original: Method, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
-            if module is not layer.module or self._removed:  # The first is a copy of the model.
+            if module is not layer.module or self._removed or in_transform():  # The first is a copy of the model.
                 return original(module, *args, **kwargs)
+            if layer.is_stale():
+                if layer.is_lent():
+                    return original(module, *args, **kwargs)
+                self._park()
             ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
             return layer.run(partial(original, module, *args, **kwargs), ids)
 
 
-def _check_cacheable(layer: Layer, weights: dict[str, nn.Parameter]) -> None:
+def _cacheable_weights(layer: Layer, experts: int | None = None) -> dict[str, nn.Parameter]:
+    """Raises MoescopeError for weights that the cache cannot hold. `experts` is their number, once it has held them."""
+
     def refuse(cause: str, fix: str) -> MoescopeError:
+        fix = fix if experts is None else "undo that change, or detach the model"
         return MoescopeError(f"cannot cache the experts of layer {layer.number}: {cause}; {fix}")
 
+    weights = {name: weight for name, weight in layer.experts.named_parameters() if name in _WEIGHTS}
     stacked = len(weights) == 2 and all(weight.ndim == 3 and weight.is_contiguous() for weight in weights.values())
     if not layer.visible or not stacked or "down_proj" not in weights:
         raise refuse("their weights are not stacked in the usual way", "leave cache_size unset")
-    if any(type(w) is not nn.Parameter or not w.is_floating_point() or w.itemsize < 2 for w in weights.values()):
+    if experts not in (None, len(weights["down_proj"])):
+        raise refuse("their number has changed", "")
+    plain = (nn.Parameter, ParkedParameter)
+    if any(type(w) not in plain or not w.is_floating_point() or w.itemsize < 2 for w in weights.values()):
         raise refuse("they are quantised or sharded", "load the model without quantisation or a tp_plan")
     if any(weight.device.type not in ("cpu", "cuda") for weight in weights.values()):
         raise refuse("they are offloaded already, or on neither a CPU nor a CUDA GPU", "load them onto one")
     implementation = getattr(getattr(layer.experts, "config", None), "_experts_implementation", None)
     if implementation not in _IMPLEMENTATIONS:
         raise refuse(f"{implementation} needs all of them at once", 'use experts_implementation="grouped_mm"')
+    return weights
 
 
 def _whole_number(name: str, value: object, low: int, high: int, hint: str = "") -> int:

@@ -16,7 +16,9 @@ from moescope.errors import MoescopeError
 _CGROUP = Path("/sys/fs/cgroup")
 _MAPPING = re.compile(rb"(?ms)^([0-9a-f]+)-([0-9a-f]+) \S+ \S+ \S+ (\d+) .*?^Anonymous: +(\d+).*?^Swap: +(\d+)")
 _ALIGNMENT = 64
+_MAP_FIXED = 0x10
 _libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_void_p
 
 
 def file_mappings() -> list[range]:
@@ -28,32 +30,57 @@ def file_mappings() -> list[range]:
     ]
 
 
-def parked(weight: torch.Tensor, device: torch.device, mappings: list[range]) -> torch.Tensor:
+def parked(
+    weight: torch.Tensor, device: torch.device, mappings: list[range], last: torch.Tensor | None
+) -> torch.Tensor:
     """The same values, out of the memory that `device` computes in: on the host for a GPU, else in a mapped file.
 
     That file is the checkpoint, if `weight` lies in one of `mappings`. Loading may have converted or fused it instead.
+    `last` is where this weight was parked before. Mappings are private, so that a forked child's edits stay its own.
     """
     if device.type != "cpu":
         return weight.cpu()
-    if any(weight.data_ptr() in span and weight.data_ptr() + weight.nbytes - 1 in span for span in mappings):
+    start = weight.data_ptr()
+    if weight.is_shared() or any(start in span and start + weight.nbytes - 1 in span for span in mappings):
         return weight
+    edited = last is not None and weight.is_set_to(last)
     try:
         # Writing before mapping makes a full disk an error here, and not a SIGBUS later.
         with tempfile.TemporaryFile() as file:
-            file.seek(weight.data_ptr() % _ALIGNMENT)
+            file.seek(start % (mmap.PAGESIZE if edited else _ALIGNMENT))
             file.write(weight.view(torch.uint8).numpy().data)
             file.flush()
-            return _aligned_like(weight, mmap.mmap(file.fileno(), 0))
+            if not edited:
+                return _aligned_like(weight, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            _map_over(weight, file.fileno())
+            return weight
     except OSError as error:
         raise MoescopeError(f"cannot park the experts on disk ({error}): set TMPDIR to a folder with room") from None
 
 
+def _map_over(mapped: torch.Tensor, file: int) -> None:
+    """Puts the file behind the tensor's whole pages. It keeps its address, so the program's views of it stay valid."""
+    start, length = _whole_pages(mapped)
+    offset = ctypes.c_long(mmap.PAGESIZE if mapped.data_ptr() % mmap.PAGESIZE else 0)
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    if length.value and _libc.mmap(start, length, protection, flags, file, offset) != start.value:
+        raise OSError("mmap failed")
+
+
 def release(mapped: torch.Tensor) -> None:
     """Gives the pages of a tensor in a mapped file back to the kernel, which reads them again when they are needed."""
-    start = -(-mapped.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    length = (mapped.data_ptr() + mapped.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if length > 0:
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+    _libc.madvise(*_whole_pages(mapped), mmap.MADV_DONTNEED)
+
+
+def _whole_pages(tensor: torch.Tensor) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    return ctypes.c_void_p(start), ctypes.c_size_t(max(length, 0))
+
+
+def alignment(tensor: torch.Tensor) -> int:
+    """A checkpoint's tensors start anywhere, and a CPU's matrix kernels round differently at another alignment."""
+    return tensor.data_ptr() % _ALIGNMENT
 
 
 def allocate(like: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -61,12 +88,11 @@ def allocate(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False):  # An inference tensor could not be refilled outside that mode.
         if device.type != "cpu":
             return torch.empty(like.shape, dtype=like.dtype, device=device)
-        return _aligned_like(like, mmap.mmap(-1, like.data_ptr() % _ALIGNMENT + like.nbytes, flags=mmap.MAP_PRIVATE))
+        return _aligned_like(like, mmap.mmap(-1, alignment(like) + like.nbytes, flags=mmap.MAP_PRIVATE))
 
 
 def _aligned_like(like: torch.Tensor, pages: mmap.mmap) -> torch.Tensor:
-    # A checkpoint's tensors start anywhere, and a CPU's matrix kernels round differently at another alignment.
-    return torch.frombuffer(pages, dtype=like.dtype, offset=like.data_ptr() % _ALIGNMENT).view(like.shape)
+    return torch.frombuffer(pages, dtype=like.dtype, offset=alignment(like)).view(like.shape)
 
 
 def trim_heap() -> None:

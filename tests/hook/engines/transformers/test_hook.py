@@ -268,3 +268,33 @@ def test_an_error_in_the_hook_stops_recording_and_not_the_model(folder, monkeypa
     (state,) = published(folder)
     assert state.totals.tokens[0] == 4
     assert "ZeroDivisionError" in state.reports.error
+
+
+def transformed(name, model):
+    """The result of a pass under one of torch.func's transforms."""
+    states, mask = torch.randn(2, 1, 4, 32, generator=torch.Generator().manual_seed(0)), torch.ones(1, 4)
+
+    def total(states, weights):
+        arguments = {"inputs_embeds": states, "attention_mask": mask, "use_cache": False}
+        return torch.func.functional_call(model, weights, (), arguments).logits.sum()
+
+    if name == "grad":
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        return torch.cat([part.flatten() for part in torch.func.grad(total, 1)(states[0], weights).values()])
+    if name == "jvp":
+        return torch.func.jvp(lambda states: total(states, {}), (states[0],), (states[1],))[1]
+    return torch.func.vmap(lambda states: total(states, {}))(states)
+
+
+@pytest.mark.filterwarnings("ignore:.*(batching rule|torch.jit.script)")
+@pytest.mark.parametrize("cache_size", [None, 2])
+@pytest.mark.parametrize("transform", ["grad", "jvp", "vmap"])
+def test_a_pass_under_torch_func_is_unchanged_and_recording_goes_on(transform, cache_size, folder):
+    model = tiny_model("mixtral", attn_implementation="eager")
+    model.set_experts_implementation("batched_mm")
+    expected = transformed(transform, model)
+    with moescope.attach(model, folder.root, cache_size=cache_size):
+        assert torch.equal(transformed(transform, model), expected)
+        model(**left_padded([5]))
+    (state,) = published(folder)
+    assert (state.reports.error, state.totals.tokens[0]) == (None, 5)

@@ -19,6 +19,7 @@ from moescope.hook.override import Method, intercept, override
 from moescope.hook.recording.counting import Counts
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.steering.tuner import Tuner
+from moescope.hook.transforms import in_transform
 from moescope.routing.actions import ROUTER_ACTIONS
 from moescope.routing.placement import Placement
 from moescope.routing.steps import DECODE, PREFILL
@@ -91,7 +92,7 @@ class DeepSpeedHook:
         self.recorder.reports.capacity_factor = float(mode(factors))
 
     def _step(self, original: Method, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if module is not self.stack.module:  # A copy of the model.
+        if module is not self.stack.module or in_transform():  # The first is a copy of the model.
             return original(module, *args, **kwargs)
         first_input = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
         current = self._thread.current = self._begin(first_input)

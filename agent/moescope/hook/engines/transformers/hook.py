@@ -24,6 +24,7 @@ from moescope.hook.engines.transformers.padding import Padding, follow_generatio
 from moescope.hook.facts import identify
 from moescope.hook.override import Method, intercept, override
 from moescope.hook.recording.recorder import Recorder, Step
+from moescope.hook.transforms import in_transform
 from moescope.routing.steps import DECODE, PREFILL, Array
 
 _ALL = slice(None)
@@ -75,7 +76,7 @@ class TransformersHook:
 
     def _step(self, original: Method, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A copy of the model is not watched, and an exported graph has to run without moescope.
-        if module is not self.stack.module or torch.compiler.is_exporting() or _is_tracing():
+        if module is not self.stack.module or torch.compiler.is_exporting() or _is_tracing() or in_transform():
             return original(module, *args, **kwargs)
         compiling = torch.compiler.is_compiling()
         step = batch = None

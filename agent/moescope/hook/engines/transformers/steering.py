@@ -7,7 +7,6 @@ scores, groups and chooses as it always does.
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -20,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from moescope.exchange.tuning import ScheduleReader
 from moescope.hook.engines.transformers.hook import TransformersHook
 from moescope.hook.engines.transformers.layers import RoutedStack, router_matrices
+from moescope.hook.forks import lock_across_forks
 from moescope.hook.override import LeftBehind, Method, override
 from moescope.hook.steering.router import Steering
 from moescope.hook.steering.tuner import Setter, Tuner
@@ -62,7 +62,7 @@ class TransformersSteering(Steering):
         refusals = dict.fromkeys(ROUTER_ACTIONS, _NO_SCHEDULER) if identity.ranks > 1 else None
         tuner = Tuner(hook.recorder, self, select=self.select, setters=setters, refusals=refusals)
         reader = ScheduleReader(hook.recorder.folder, tuner.address)
-        lock = threading.Lock()
+        lock = lock_across_forks()
 
         def before_step() -> None:
             with lock:
