@@ -1,16 +1,21 @@
+import contextlib
 import os
+import pty
+import select
 import signal
 import subprocess
 import sys
 
-from tests.support.agent import MOESCOPE, process
+import psutil
+
+from tests.support.agent import MOESCOPE, eventually, process
 from tests.support.models import published
 
 PROGRAM = """
 import sys, tempfile, torch, transformers
 from tests.support.models import left_padded, tiny_model
 
-tiny_model("mixtral").generate(**left_padded([5, 2]), min_new_tokens=3, max_new_tokens=3)
+tiny_model("llama4_text").generate(**left_padded([5, 2]), min_new_tokens=3, max_new_tokens=3)
 olmoe = tiny_model("olmoe")
 torch.func.grad(lambda states: olmoe(inputs_embeds=states).logits.sum())(torch.ones(1, 3, 32))
 olmoe(**left_padded([4]))
@@ -58,6 +63,58 @@ def test_a_signal_reaches_the_program(folder):
         running.stdout.readline()
         running.terminate()
         assert running.wait(60) == 128 + signal.SIGTERM
+
+
+LISTENER = """
+import os, signal
+assert not signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+print(os.getpid(), flush=True)
+while True:
+    print(int(signal.sigwait(signal.valid_signals())), flush=True)
+"""
+
+
+def test_every_signal_is_forwarded_and_the_program_does_not_outlive_a_kill(folder):
+    stops = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+    command = [*run(folder), sys.executable, "-c", LISTENER]
+    with process(command, stdout=subprocess.PIPE, process_group=0) as running:
+        program, runner = psutil.Process(int(running.stdout.readline())), psutil.Process(running.pid)
+        try:
+            for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+                running.send_signal(number)
+                eventually(lambda: select.select([running.stdout], [], [], 1)[0], 10)
+                assert int(running.stdout.readline()) == number
+                if number in stops:
+                    eventually(lambda: runner.status() == psutil.STATUS_STOPPED)
+                    running.send_signal(signal.SIGCONT)
+                    assert int(running.stdout.readline()) == signal.SIGCONT
+            running.kill()
+            eventually(lambda: select.select([running.stdout], [], [], 1)[0], 10)
+            assert running.stdout.read() == b""
+        finally:
+            running.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                program.kill()
+
+
+def test_at_a_terminal_a_key_and_a_kill_each_reach_the_program_once(folder):
+    keyboard, terminal = pty.openpty()
+    command = ["setsid", "--ctty", *run(folder), sys.executable, "-c", LISTENER]
+    with process(command, stdin=terminal, stdout=subprocess.PIPE) as running:
+        try:
+            running.stdout.readline()
+            running.send_signal(
+                signal.SIGSTOP
+            )  # So that a second copy of the key's signal could not merge with the first.
+            eventually(lambda: psutil.Process(running.pid).status() == psutil.STATUS_STOPPED)
+            os.write(keyboard, b"\x03")
+            assert int(running.stdout.readline()) == signal.SIGINT
+            for number in (signal.SIGCONT, signal.SIGUSR1, signal.SIGINT):
+                running.send_signal(number)
+                assert int(running.stdout.readline()) == number
+        finally:
+            running.kill()
+    os.close(keyboard), os.close(terminal)
 
 
 def test_a_missing_program_gets_a_clear_error(folder):

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
-import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -12,9 +10,9 @@ from typing import Annotated
 import typer
 
 from moescope.cli.agent import Auto, Config, Listen, Profile, start_logging
+from moescope.cli.child import run_child, signals_held
 from moescope.cli.client import Dir
 from moescope.cli.scratch import scratch_folder
-from moescope.errors import MoescopeError
 
 CONTEXT = {"allow_interspersed_args": False}
 
@@ -30,14 +28,16 @@ def command(
     auto: Auto = None,
 ) -> None:
     """Run COMMAND with the hook attached to the models that it uses, and an agent beside it. Exits as COMMAND does."""
-    from moescope.exchange.presence import is_watched
-    from moescope.server.serving import serving
-    from moescope.settings.live import LiveSettings
-    from moescope.settings.sources import load_settings
-
-    log = start_logging()
-    flags = {"dir": dir, "listen": listen, "profile": profile, "auto": auto}
     with ExitStack() as stack:
+        blocked = stack.enter_context(signals_held())  # First, since importing NumPy starts threads.
+
+        from moescope.exchange.presence import is_watched
+        from moescope.server.serving import serving
+        from moescope.settings.live import LiveSettings
+        from moescope.settings.sources import load_settings
+
+        log = start_logging()
+        flags = {"dir": dir, "listen": listen, "profile": profile, "auto": auto}
         given = load_settings(flags, config)
         root = stack.enter_context(scratch_folder(given.dir))
         # No later command would find the state of a folder with a random name.
@@ -47,38 +47,6 @@ def command(
             log.info("an agent already watches %s", root)
         else:
             log.info("watching %s at %s", root, stack.enter_context(serving(settings)).url)
-        status = _run(program, root)
+        path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
+        status = run_child(program, os.environ | {"MOESCOPE_DIR": str(root), "PYTHONPATH": path}, blocked)
     raise typer.Exit(status if status >= 0 else 128 - status)
-
-
-def _run(program: list[str], root: Path) -> int:
-    path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
-    child: subprocess.Popen[bytes] | None = None
-    early: list[int] = []
-
-    def forward(number: int, _: object) -> None:
-        if child is None:
-            early.append(number)
-        elif number != signal.SIGINT or not _has_terminal():  # A terminal has sent Ctrl-C to the child already.
-            child.send_signal(number)
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, forward)
-    try:
-        # The shell's open files are the program's. The agent's own are not inheritable.
-        environment = os.environ | {"MOESCOPE_DIR": str(root), "PYTHONPATH": path}
-        child = subprocess.Popen(program, env=environment, close_fds=False)
-    except OSError as error:
-        raise MoescopeError(f"cannot run {program[0]!r}: {error.strerror}") from None
-    for pending in early:
-        child.send_signal(pending)
-    return child.wait()
-
-
-def _has_terminal() -> bool:
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
