@@ -18,6 +18,7 @@ from moescope.hook.engines.deepspeed.gates import GateStack, find_gates
 from moescope.hook.engines.deepspeed.hook import DeepSpeedHook
 from moescope.hook.engines.transformers.hook import TransformersHook
 from moescope.hook.engines.transformers.layers import RoutedStack, find_layers
+from moescope.hook.engines.transformers.reloading import follow_reloads
 from moescope.hook.engines.transformers.steering import TransformersSteering
 
 # By the id of the watched stack. The model's wrappers keep a handle alive, and nothing here keeps the model alive.
@@ -111,6 +112,7 @@ def _install(
         steering = TransformersSteering(stack)
         undo.callback(steering.remove)
         hook = TransformersHook(model, stack, folder, undo)
+        follow_reloads(hook, undo)
         if cache:
             cache.publish_through(hook)
         steering.follow_schedule(
