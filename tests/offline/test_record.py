@@ -57,6 +57,18 @@ def test_entropy_is_that_of_the_routers_softmax():
     assert Tracer(model).routes(ids).entropy == pytest.approx(expected.numpy(), abs=1e-5)
 
 
+def test_a_model_whose_routers_withhold_their_ids_is_recorded(tmp_path):
+    model, prompts, out = saved_model(tmp_path / "model", "llama4_text"), tmp_path / "prompts.txt", tmp_path / "t.npz"
+    prompts.write_text("confidential merger tomorrow")
+    result = moescope("record", "--model", tmp_path / "model", "--prompts", prompts, "-o", out, "--device", "cpu")
+    assert result.status == 0, result.err
+    with chosen_ids(model) as calls:
+        model(torch.tensor([[5, 6, 7]]))
+    with np.load(out) as trace:
+        assert np.sort(trace["ids"]).tolist() == np.sort(np.stack([ids for (ids,) in calls.values()], 1)).tolist()
+        assert (trace["entropy"] > 0).all()
+
+
 def test_an_answer_is_recorded_after_its_prompt():
     model, prompt = tiny_model(), [5, 9, 7]
     whole = model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0].tolist()

@@ -1,6 +1,7 @@
 """Tiny models of real families, and a count of their routes that shares no code with the hook."""
 
 import contextlib
+import functools
 
 import numpy as np
 import torch
@@ -49,10 +50,19 @@ def chosen_ids(model):
     for name, module in model.named_modules():
         if name.endswith(".experts"):
             kept = calls[next(int(part) for part in name.split(".") if part.isdigit())] = []
-            hooks.append(module.register_forward_pre_hook(lambda _, args, kept=kept: kept.append(args[1].clone())))
+            block = model.get_submodule(name.removesuffix(".experts"))
+            hooks.append(module.register_forward_pre_hook(functools.partial(_keep_ids, kept, block)))
     yield calls
     for hook in hooks:
         hook.remove()
+
+
+def _keep_ids(kept, block, experts, args):
+    if len(args) > 1:
+        kept.append(args[1].clone())
+    else:  # Llama 4 gives every token to every expert, as zeros where the expert was not chosen.
+        given = args[0].view(experts.num_experts, -1, args[0].shape[-1]).any(-1).T
+        kept.append(given.byte().topk(block.top_k).indices)
 
 
 def count(calls, masks, experts):

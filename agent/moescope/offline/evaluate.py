@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from moescope.errors import MoescopeError
 from moescope.hook.engines.transformers.layers import find_layers
-from moescope.hook.engines.transformers.steering import TransformersSteering, choice_positions
+from moescope.hook.engines.transformers.steering import TransformersSteering, choice
 from moescope.hook.recording.entropy import token_entropy
 from moescope.hook.steering.router import by_expert
 from moescope.hook.steering.shadow import ShadowRouter
@@ -56,7 +56,7 @@ class Evaluator:
 
         def keep(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
             logits = outputs[position].flatten(end_dim=-2).float().cpu()
-            ids = outputs[choice_positions(outputs)[1]].flatten().cpu()
+            ids = choice(self._stack.layers[row], outputs)[1].flatten().cpu()
             seen[row] = logits, by_expert(torch.ones_like(ids), ids, self.model.experts)
 
         try:

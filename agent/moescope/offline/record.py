@@ -14,7 +14,7 @@ from torch import nn
 
 from moescope.errors import MoescopeError
 from moescope.formats import Routes
-from moescope.hook.engines.transformers.layers import find_layers
+from moescope.hook.engines.transformers.layers import Probe, find_layers
 from moescope.hook.recording.entropy import token_entropy
 from moescope.routing.variety import Variety
 
@@ -39,16 +39,22 @@ class Tracer:
             ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
             chosen[row].append(ids.flatten(end_dim=-2).clone())
 
+        def keep_withheld_ids(row: int, probe: Probe, _: nn.Module, args: Any, outputs: Any) -> None:
+            chosen[row].append(probe.chosen_ids(outputs).flatten(end_dim=-2))
+
         def keep_entropy(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
             entropies[row].append(token_entropy(outputs[position], self._stack.logits_scoring).flatten())
 
         with torch.no_grad(), ExitStack() as hooks:
             for row, layer in enumerate(self._stack.layers):
-                if layer.visible:
+                if layer.takes_ids:
                     keep = partial(keep_ids, row)
                     hooks.enter_context(layer.experts.register_forward_pre_hook(keep, with_kwargs=True))
-                    if layer.router and layer.probe:
-                        keep = partial(keep_entropy, row, layer.probe.position)
+                if layer.visible and layer.router and layer.probe:
+                    keep = partial(keep_entropy, row, layer.probe.position)
+                    hooks.enter_context(layer.router.register_forward_hook(keep))
+                    if not layer.takes_ids:
+                        keep = partial(keep_withheld_ids, row, layer.probe)
                         hooks.enter_context(layer.router.register_forward_hook(keep))
             try:
                 if new_tokens:

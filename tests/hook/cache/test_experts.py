@@ -337,6 +337,11 @@ def test_quantised_experts_are_refused():
         cached(model, 2)
 
 
+def test_experts_that_are_not_told_the_choice_are_refused():
+    with pytest.raises(MoescopeError, match="not told which of them were chosen"):
+        cached(tiny_model("llama4_text"), 2)
+
+
 def test_the_variables_turn_it_on_and_detach_turns_it_off(folder, monkeypatch):
     monkeypatch.setenv("MOESCOPE_CACHE_SIZE", "3")
     model = tiny_model()

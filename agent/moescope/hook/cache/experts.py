@@ -282,7 +282,9 @@ def _cacheable_weights(layer: Layer, experts: int | None = None) -> dict[str, nn
 
     weights = {name: weight for name, weight in layer.experts.named_parameters() if name in _WEIGHTS}
     stacked = len(weights) == 2 and all(weight.ndim == 3 and weight.is_contiguous() for weight in weights.values())
-    if not layer.visible or not stacked or "down_proj" not in weights:
+    if not layer.takes_ids:
+        raise refuse("they are not told which of them were chosen", "leave cache_size unset")
+    if not stacked or "down_proj" not in weights:
         raise refuse("their weights are not stacked in the usual way", "leave cache_size unset")
     if experts not in (None, len(weights["down_proj"])):
         raise refuse("their number has changed", "")

@@ -17,7 +17,7 @@ from moescope.routing.measures import Measures
 from tests.support.agent import eventually
 from tests.support.models import chosen_ids, count, generation_masks, left_padded, published, tiny_model
 
-FAMILIES = "mixtral qwen2_moe qwen3_moe olmoe deepseek_v3 gpt_oss granitemoe phimoe glm4_moe jamba".split()  # noqa: SIM905
+FAMILIES = "mixtral qwen2_moe qwen3_moe olmoe deepseek_v3 gpt_oss granitemoe phimoe glm4_moe jamba llama4_text".split()  # noqa: SIM905
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +84,29 @@ def test_a_router_that_hands_out_probabilities_gets_their_entropy(folder):
     assert Measures.of(published(folder)[0].totals, 2).router_entropy[-1] == pytest.approx(expected, 1e-4)
 
 
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_withheld_ids_are_exact_where_logits_tie_and_entropy_is_that_of_the_logits(top_k, folder):
+    model, batch, logits = tiny_model("llama4_text", num_experts_per_tok=top_k).bfloat16(), left_padded([60]), []
+    router = model.model.layers[-1].feed_forward.router
+    router.weight[3:] = router.weight[3]
+    router.register_forward_hook(lambda *call: logits.append(call[2][1].float()))
+    with chosen_ids(model) as calls, moescope.attach(model, folder.root):
+        model(**batch)
+    (state,) = published(folder)
+    np.testing.assert_array_equal(state.totals.counts, count(calls, [batch["attention_mask"]], 8))
+    expected = float(torch.distributions.Categorical(logits[0].sigmoid()).entropy().mean())
+    assert Measures.of(state.totals, top_k).router_entropy[-1] == pytest.approx(expected, 1e-4)
+
+
+def test_blocks_that_a_kernel_has_replaced_are_reported_as_unseen(folder):
+    model = tiny_model("llama4_text")
+    for layer in model.model.layers:
+        layer.feed_forward.forward = lambda states: (states, None)
+    with moescope.attach(model, folder.root):
+        model(**left_padded([4]))
+    assert published(folder)[0].reports.unseen.layers == (0, 1, 2)
+
+
 def test_continuous_batching_counts_only_the_requests_tokens(folder):
     model = tiny_model("mixtral")
     with moescope.attach(model, folder.root):
@@ -118,9 +141,10 @@ def test_a_batch_larger_than_any_before_sums_to_tokens_times_k(folder):
     assert (published(folder)[0].totals.counts.sum(axis=1) == (2 + 512 * 39 + 100) * 2).all()
 
 
-def test_a_compiled_model_is_counted_in_one_graph(folder):
-    model, batches = tiny_model(), [left_padded([5, 2]), left_padded([5, 4], seed=1)]
-    model.set_experts_implementation("batched_mm")
+@pytest.mark.parametrize(("family", "experts"), [("granitemoe", "batched_mm"), ("llama4_text", "eager")])
+def test_a_compiled_model_is_counted_in_one_graph(family, experts, folder):
+    model, batches = tiny_model(family), [left_padded([5, 2]), left_padded([5, 4], seed=1)]
+    model.set_experts_implementation(experts)
     with chosen_ids(model) as calls:
         for batch in batches:
             model(**batch)
@@ -159,7 +183,7 @@ def test_nan_logits_are_counted_in_their_layer(folder):
     assert published(folder)[0].totals.nonfinite.tolist() == [0, 0, 7]
 
 
-@pytest.mark.parametrize(("family", "message"), [("llama", "no Mixture-of-Experts"), ("llama4_text", "not supported")])
+@pytest.mark.parametrize(("family", "message"), [("llama", "no Mixture-of-Experts"), ("jetmoe", "not supported")])
 def test_dense_and_unsupported_models_get_a_clear_error(family, message, folder):
     with pytest.raises(MoescopeError, match=message):
         moescope.attach(tiny_model(family), folder.root)

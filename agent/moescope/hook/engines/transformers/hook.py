@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from moescope.exchange.folder import Folder
-from moescope.hook.engines.transformers.layers import RoutedStack
+from moescope.hook.engines.transformers.layers import Probe, RoutedStack
 from moescope.hook.engines.transformers.padding import Padding, follow_generation
 from moescope.hook.facts import identify
 from moescope.hook.override import Method, intercept, override
@@ -68,11 +68,12 @@ class TransformersHook:
         intercept(stack.module, "forward", self._step, undo)
         follow_generation(model, self._padding, undo)
         for row, layer in enumerate(stack.layers):
-            if layer.visible:
+            if layer.takes_ids:
                 override(layer.experts, "forward", partial(_keep_ids, self._routes, row), undo)
-                if layer.router is not None and layer.probe is not None:
-                    keep = partial(_keep_logits, self._routes, row, layer.probe.position)
-                    override(layer.router, "forward", keep, undo)
+            if layer.visible and layer.router is not None and layer.probe is not None:
+                override(layer.router, "forward", partial(_keep_logits, self._routes, row, layer.probe.position), undo)
+                if not layer.takes_ids:
+                    override(layer.router, "forward", partial(_keep_withheld_ids, self._routes, row, layer.probe), undo)
 
     def _step(self, original: Method, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A copy of the model is not watched, and an exported graph has to run without moescope.
@@ -137,6 +138,8 @@ class TransformersHook:
                 self.recorder.move(ids[0].device if ids[-1].is_cpu else ids[-1].device)
                 if ids[0].shape[:-1].numel() != tokens:  # The model added or merged tokens, so the mask does not fit.
                     valid = inputs = None
+            elif all(own is None for own in ids):  # A kernel has taken the place of the blocks.
+                self.recorder.unseen(list(self.stack.model.layers), _REMEDY)
             cache = self.cache_counters() if self.cache_counters else None
             self.recorder.end(step, phase, ids, logits, valid=valid, inputs=inputs, cache=cache)
 
@@ -151,6 +154,19 @@ def _keep_ids(current: _ThreadRoutes, row: int, original: Method) -> Method:
         if ids is not None:
             ids[row] = args[1] if len(args) > 1 else kwargs.get("top_k_index")
         return original(experts, *args, **kwargs)
+
+    return forward
+
+
+def _keep_withheld_ids(current: _ThreadRoutes, row: int, probe: Probe, original: Method) -> Method:
+    position, top_k = probe.position, probe.top_k  # A pickled wrapper must not hold a class of moescope's.
+
+    def forward(router: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(router, *args, **kwargs)
+        ids = current.ids
+        if ids is not None:
+            ids[row] = outputs[position].detach().topk(top_k).indices
+        return outputs
 
     return forward
 

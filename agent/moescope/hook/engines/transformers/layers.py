@@ -29,6 +29,12 @@ class Probe:
     probabilities: bool  # that output holds scores, not logits
     corrected: bool
     top_k: int | None
+    withholds_ids: bool  # it chooses the top k of the logits that it hands out, and keeps the ids to itself
+
+    def chosen_ids(self, outputs: Any) -> torch.Tensor:
+        """The ids [T, k] that such a router withheld. It is the router's own operation, so ties fall the same way."""
+        ids: torch.Tensor = outputs[self.position].detach().topk(self.top_k).indices
+        return ids
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,12 @@ class Layer:
     experts: nn.Module
     router: nn.Module | None
     probe: Probe | None  # None if the logits are out of reach
-    visible: bool  # called as experts(hidden_states, ids, weights)
+    takes_ids: bool  # called as experts(hidden_states, ids, weights)
+
+    @property
+    def visible(self) -> bool:
+        """Whether its routes can be counted: from the call of its experts, or else from its router's outputs."""
+        return self.takes_ids or bool(self.probe and self.probe.withholds_ids and hasattr(self.experts, "num_experts"))
 
 
 @dataclass(frozen=True)
@@ -137,15 +148,19 @@ def router_matrices(router: nn.Module) -> list[torch.Tensor]:
 
 
 class _CallLog(TorchFunctionMode):
-    """Notes the names of the torch functions that are called."""
+    """Notes the names of the torch functions that are called, and what each top-k was given and chose."""
 
     def __init__(self) -> None:
         super().__init__()
         self.names: list[str] = []
+        self.choices: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.names.append(getattr(func, "__name__", ""))
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if self.names[-1] == "topk" and args:
+            self.choices.append((args[0], result.indices))
+        return result
 
 
 def _probe(router: nn.Module, routed: int | None, tokens: tuple[int, ...]) -> Probe | None:
@@ -163,13 +178,26 @@ def _probe(router: nn.Module, routed: int | None, tokens: tuple[int, ...]) -> Pr
         tensors = [(at, output) for at, output in enumerate(outputs) if isinstance(output, torch.Tensor)]
         widths = (experts, routed)  # A router may score shared experts too, and keep their logits to itself.
         position, logits = next((at, t) for at, t in tensors if t.is_floating_point() and t.shape[-1] in widths)
+        top_k = next((t.shape[-1] for _, t in tensors if not t.is_floating_point()), None)
+        if withheld := _withheld_choice(tensors, calls):
+            position, logits, top_k = withheld
         scoring = next((_SCORINGS[name] for name in calls.names if name in _SCORINGS), "softmax")
         grouped = calls.names.count("topk") > 1
         biased = bool(biases) or any("bias" in name and name != "bias" for name in router.state_dict())
-        top_k = next((t.shape[-1] for _, t in tensors if not t.is_floating_point()), None)
-        return Probe(position, scoring, bool((logits >= 0).all()), grouped or biased, top_k)
+        return Probe(position, scoring, bool((logits >= 0).all()), grouped or biased, top_k, withheld is not None)
     except Exception:  # Counting needs no logits.
         return None
+
+
+def _withheld_choice(outputs: list[tuple[int, torch.Tensor]], calls: _CallLog) -> tuple[int, torch.Tensor, int] | None:
+    """The position of the logits, the logits and k, if the router took their top k and did not hand out the ids."""
+    if len(calls.choices) != 1:
+        return None
+    ((logits, ids),) = calls.choices
+    handed_out = any(not output.is_floating_point() and output.ndim > 1 for _, output in outputs)
+    if handed_out or not torch.equal(logits.topk(ids.shape[-1]).indices, ids):
+        return None
+    return next(((at, logits, ids.shape[-1]) for at, output in outputs if output is logits), None)
 
 
 def _random(shape: tuple[int, ...]) -> torch.Tensor:

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from moescope.exchange.tuning import ScheduleReader
 from moescope.hook.engines.transformers.hook import TransformersHook
-from moescope.hook.engines.transformers.layers import RoutedStack, router_matrices
+from moescope.hook.engines.transformers.layers import Layer, RoutedStack, router_matrices
 from moescope.hook.forks import lock_across_forks
 from moescope.hook.override import LeftBehind, Method, override
 from moescope.hook.steering.router import Steering
@@ -28,6 +28,7 @@ from moescope.routing.tuning import Tuning
 
 _PRODUCTS = (nn.functional.linear, torch.mm, torch.matmul, Tensor.matmul)
 _NO_SCHEDULER = "transformers has no scheduler that could switch its tensor-parallel ranks on the same step"
+_NO_BIAS = "this model's routers do not hand out their choice, so a bias cannot be kept out of the experts' weights"
 
 
 class _SubstituteLogits(TorchFunctionMode):
@@ -52,6 +53,9 @@ class TransformersSteering(Steering):
         self._stack = stack
         self._originals: dict[int, Method] = {}
         self._undo = ExitStack()
+        self._refusals = (
+            {"bias": _NO_BIAS} if any(own.probe and own.probe.withholds_ids for own in stack.layers) else {}
+        )
         for row, layer in enumerate(stack.layers):
             if layer.router is not None and (matrices := router_matrices(layer.router)):
                 override(layer.router, "forward", partial(self._around, row, matrices[-1].shape), self._undo)
@@ -59,7 +63,7 @@ class TransformersSteering(Steering):
     def follow_schedule(self, hook: TransformersHook, setters: Mapping[str, Setter]) -> None:
         """From now on, updates from the agent's schedule are applied before each step."""
         identity = hook.recorder.identity
-        refusals = dict.fromkeys(ROUTER_ACTIONS, _NO_SCHEDULER) if identity.ranks > 1 else None
+        refusals = dict.fromkeys(ROUTER_ACTIONS, _NO_SCHEDULER) if identity.ranks > 1 else self._refusals
         tuner = Tuner(hook.recorder, self, select=self.select, setters=setters, refusals=refusals)
         reader = ScheduleReader(hook.recorder.folder, tuner.address)
         lock = lock_across_forks()
@@ -77,7 +81,9 @@ class TransformersSteering(Steering):
         self._undo.close()
 
     def prepare(self, tuning: Tuning) -> Callable[[], None]:
-        tau, _, cooldown = tuning.dense(self.model)
+        tau, bias, cooldown = tuning.dense(self.model)
+        if bias.any() and "bias" in self._refusals:
+            raise ValueError(self._refusals["bias"])
         for row in ((tau != 1) | cooldown).nonzero()[0].tolist():
             self.select(row, torch.zeros(1, self.model.experts))  # This raises if the router cannot be steered.
         return super().prepare(tuning)
@@ -102,7 +108,7 @@ class TransformersSteering(Steering):
                 try:
                     with _SubstituteLogits(last.shape, substitute):
                         outputs = self._originals[row](layer.router, hidden, **extras)
-                    weights, ids = (outputs[at].reshape(len(logits), -1) for at in choice_positions(outputs))
+                    weights, ids = (part.reshape(len(logits), -1) for part in choice(layer, outputs))
                 except Exception as error:
                     cause = f"{type(error).__name__}: {error}"
                 else:
@@ -149,7 +155,7 @@ class TransformersSteering(Steering):
             return outputs
         outputs = list(outputs)
         tempered, biased = (logits.reshape(-1, matrix[0]) for logits in shaped[-2:])
-        at, ids_at = choice_positions(outputs)
+        at, ids_at = _choice_positions(outputs)
         weights, ids = (outputs[each].reshape(len(biased), -1) for each in (at, ids_at))
         outputs[at] = self.reweigh(row, weights, ids, tempered, biased).view_as(outputs[at])
         if layer.probe is not None:  # The recorded entropy must leave out the bias, which only selects.
@@ -159,7 +165,17 @@ class TransformersSteering(Steering):
         return tuple(outputs)
 
 
-def choice_positions(outputs: Any) -> tuple[int, int]:
+def choice(layer: Layer, outputs: Any) -> tuple[Tensor, Tensor]:
+    """The weights [..., k] and the ids [..., k] that the outputs of the layer's router stand for."""
+    if layer.probe is None or not layer.probe.withholds_ids:
+        at, ids_at = _choice_positions(outputs)
+        return outputs[at], outputs[ids_at]
+    logits, ids = outputs[layer.probe.position], layer.probe.chosen_ids(outputs)
+    alike = (output for output in outputs if isinstance(output, Tensor) and output.shape == logits.shape)
+    return next(output for output in alike if output is not logits).gather(-1, ids), ids
+
+
+def _choice_positions(outputs: Any) -> tuple[int, int]:
     """Where the weights and the ids are among a router's outputs. Logits of the same shape come first."""
     tensors = [(at, output) for at, output in enumerate(outputs) if isinstance(output, Tensor)]
     ids_at, ids = next((at, output) for at, output in tensors if not output.is_floating_point())
