@@ -170,8 +170,8 @@ class Recorder:
             if len(self._ring) == self._ring.size // 2:
                 self._publisher.wake()
 
-    def place(self, placement: Placement) -> None:
-        """Tells where the experts are from the next step on."""
+    def place(self, placement: Placement | None) -> None:
+        """Tells where the experts are from the next step on, or that this is no longer known."""
         self._placement = self._publisher.writer.placement = placement
 
     def move(self, device: torch.device) -> None:
