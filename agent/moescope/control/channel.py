@@ -45,7 +45,8 @@ class Channel:
             return "a replayed trace cannot be steered"
         if not self.ranks:
             return "the engine is not running"
-        if self.ranks[0].identity.rank and self._engine.partial:
+        read_here = any(report.reads_schedule for report in self.reports.values())
+        if self.ranks[0].identity.rank and self._engine.partial and not read_here:
             return "rank 0 of this engine is not here; ask the agent beside it"
         return "" if self.reports else "its hook is still starting, or cannot be steered"
 

@@ -53,6 +53,7 @@ class TuningReport:
     refusals: dict[str, str]  # why this rank cannot do an action, or a "dry_run"
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # each action's lowest and highest value
     address: str = ""  # of the schedule that it follows
+    reads_schedule: bool = False  # its replica reads that from this folder, wherever rank 0 runs
 
 
 @dataclass(frozen=True)

@@ -41,9 +41,11 @@ class Tuner:
         setters: Mapping[str, Setter] | None = None,  # for "cache_size" and "capacity_factor"
         refusals: Mapping[str, str] | None = None,  # further actions to refuse, or other words for a refusal
         address: str | None = None,  # of the schedule, where its reader does not know the rank's identity
+        reads_schedule: bool = False,  # its replica reads that from this folder, wherever rank 0 runs
     ) -> None:
         self.tuning = Tuning()
         self.address = address or address_of(*recorder.identity.key)
+        self._reads_schedule = reads_schedule
         self._recorder = recorder
         self._steering = steering
         self._select = select
@@ -88,8 +90,9 @@ class Tuner:
     def _report(self, update: TuningUpdate, step: int | None, error: str) -> None:
         tuning, ranges = self.tuning, self.tuning.ranges(self._recorder.identity.model)
         self._recorder.reports.steering = TuningReport(
-            update.id, tuning.digest, tuning.actions, step, error, update.problem, self._refusals, ranges, self.address
-        )
+            update.id, tuning.digest, tuning.actions, step, error, update.problem, self._refusals, ranges, self.address,
+            self._reads_schedule,
+        )  # fmt: skip
         self._recorder.publish_soon()
 
     def _start_dry_run(self, dry_run: DryRun | None) -> None:
