@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 import torch
 
 from moescope.hook.engines.transformers.layers import find_layers
@@ -18,6 +19,10 @@ from tests.support.models import chosen_ids, count, tiny_model
 from tests.support.rigs import RIGS, ROOT, in_rig, plugin_path, process_group
 
 NAME = "served"
+PENDING = 3  # the exit status of `rebalance`
+# Rigs by their folder. CI builds only the newest.
+NEWEST, OLDEST = "vllm", "vllm-0.30.0"
+EACH_RIG = [NEWEST, pytest.param(OLDEST, marks=pytest.mark.slow)]
 # Unlike --enforce-eager, this leaves vLLM's warm-up requests in.
 EAGER = ("--compilation-config", '{"mode": 0}')
 
@@ -62,9 +67,10 @@ class Server:
             answers = pool.map(self.complete, prompts, range(tokens, tokens + len(prompts)))
             return [answer["token_ids"] for answer in answers]
 
-    def call(self, method, *arguments):
-        """Each worker's answer from a method of tests.support.vllm_spy."""
-        answer = self.http.post("/collective_rpc", json={"method": method, "args": list(map(str, arguments))})
+    def call(self, method, *arguments, **options):
+        """Each worker's answer from a method of its own or of tests.support.vllm_spy."""
+        request = {"method": method, "args": list(map(str, arguments)), "kwargs": options}
+        answer = self.http.post("/collective_rpc", json=request)
         assert answer.is_success, answer.text
         return answer.json()["results"]
 
@@ -94,12 +100,18 @@ class Server:
             asking.result()
 
 
-def environment(home, folder=None, **variables):
+def in_vllm(rig, *command):
+    if rig != NEWEST and not any((RIGS / rig).glob("ready-*")):
+        pytest.skip(f"no {rig} rig; build it with tests/rigs/vllm {RIGS / rig} {rig.removeprefix('vllm-')}")
+    return in_rig(rig, *command)
+
+
+def environment(home, folder=None, rig=NEWEST, **variables):
     """The plugin is always installed; `folder` is what switches it on."""
     if not (known := home / "cache/modelinfos").exists():  # vLLM starts a process to work these out.
-        (RIGS / "vllm/modelinfos").mkdir(exist_ok=True)
+        (RIGS / rig / "modelinfos").mkdir(exist_ok=True)
         known.parent.mkdir(exist_ok=True)
-        known.symlink_to(RIGS / "vllm/modelinfos")
+        known.symlink_to(RIGS / rig / "modelinfos")
     path = os.pathsep.join([plugin_path(home / "site"), str(ROOT)])
     own = {"PYTHONPATH": path, "VLLM_CACHE_ROOT": home / "cache", "HF_HUB_OFFLINE": 1, "VLLM_SERVER_DEV_MODE": 1}
     own |= {"MOESCOPE_DIR": folder.root} if folder else {}
@@ -107,10 +119,10 @@ def environment(home, folder=None, **variables):
 
 
 @contextlib.contextmanager
-def serving(home, model, *arguments, folder=None, **variables):
+def serving(home, model, *arguments, folder=None, rig=NEWEST, **variables):
     port, log = free_port(), home / "vllm.log"
-    command = in_rig(
-        "vllm", "vllm", "serve", model, "--served-model-name", NAME, "--host", "127.0.0.1", "--port", port,
+    command = in_vllm(
+        rig, "vllm", "serve", model, "--served-model-name", NAME, "--host", "127.0.0.1", "--port", port,
         "--dtype", "float32", "--max-model-len", 512, "--max-num-seqs", 16, "--max-num-batched-tokens", 128,
         "--kv-cache-memory-bytes", 1 << 29, "--enable-prompt-tokens-details", "--return-tokens-as-token-ids",
         "--skip-tokenizer-init", "--worker-extension-cls", "tests.support.vllm_spy.Spy", *arguments,
@@ -118,7 +130,7 @@ def serving(home, model, *arguments, folder=None, **variables):
     if EAGER[1] in arguments:
         variables["TORCHDYNAMO_DISABLE"] = 1  # vLLM would still compile parts of its sampler, for most of a minute.
     with (
-        process_group(command, log, environment(home, folder, **variables)) as child,
+        process_group(command, log, environment(home, folder, rig, **variables)) as child,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as http,
     ):
 
@@ -133,6 +145,7 @@ def serving(home, model, *arguments, folder=None, **variables):
 
 def rebalance(folder, *arguments):
     """The real command. Unless told otherwise, it waits as long as a loaded machine may need."""
-    answer = control.rebalance("--dir", folder.root, "--wait", 300, *arguments)
+    patience = () if "--wait" in arguments else ("--wait", 300)
+    answer = control.rebalance("--dir", folder.root, *patience, *arguments)
     print(answer.stdout, answer.stderr)
     return answer

@@ -15,6 +15,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from moescope.hook.engines import vllm_plugin
+from moescope.hook.engines.vllm import seams
+from moescope.hook.seams import Seam
+
 LAYERS, EXPERTS, TOP_K = (1, 2), 8, 2
 
 
@@ -32,7 +36,10 @@ class Cluster:
     gathered: bool = False  # all replicas' tokens are gathered before the router
     graphs: bool = False  # every replica pads to the same multiple of 4
     microbatches: bool = False
-    kernel: str = "modular"  # or a monolithic one: "sink", which can tell its ids, or "closed"
+    kernel: str = "modular"  # or "monolithic", or "both": a monolithic one, and the router is called as well
+    method: str = "Renormalize"  # a name in RoutingMethodType
+    old: bool = False  # as in vLLM 0.30, with the V1 runner
+    busy: tuple = ()  # the replicas that then repeat their first step, while the others idle
     moves: dict = field(default_factory=dict)  # EPLB: {step: slots [L, S] in force from then on}
     parallel: dict = field(default_factory=dict)  # more of the ParallelConfig
 
@@ -79,77 +86,79 @@ class Router:
 
 class RoutedExperts(nn.Module):
     scoring_func, use_grouped_topk = "softmax", False
-    e_score_correction_bias = custom_routing_function = routing_sink = None
+    e_score_correction_bias = custom_routing_function = num_expert_group = None
 
     def forward_monolithic(self, x, router_logits=None):
-        # Such a kernel gathers the replicas' tokens inside, so its ids have more rows than its logits.
-        if self.routing_sink is not None:
-            self.routing_sink.capture_fn(self.gathered.topk(TOP_K).indices.short())
+        return router_logits.topk(TOP_K)
 
 
 class Runner(nn.Module):
-    expert_placement_strategy, expert_map = "linear", None
+    __module__ = "vllm.model_executor.layers.fused_moe.runner.stand_in"
+    expert_placement_strategy = "linear"
 
     def __init__(self, cluster, rank):
         super().__init__()
         devices = cluster.replicas * cluster.tensor if cluster.expert_parallel else 1
         self.router, self.routed_experts, self.is_monolithic = Router(), RoutedExperts(), cluster.kernel != "modular"
+        self.do_naive_dispatch_combine = cluster.gathered
         self.moe_config = Fields(
             num_experts=EXPERTS, num_logical_experts=EXPERTS, experts_per_token=TOP_K, tp_size=1, is_act_and_mul=True,
             hidden_dim=4, hidden_dim_unpadded=4, intermediate_size_per_partition_unpadded=4, max_num_tokens=64,
-            in_dtype=torch.float32, router_logits_dtype=torch.float32,
+            in_dtype=torch.float32, router_logits_dtype=torch.float32, routing_method=Fields(name=cluster.method),
             moe_parallel_config=Fields(
                 use_ep=devices > 1, ep_size=devices, ep_rank=rank % devices, sp_size=cluster.shards
             ),
         )  # fmt: skip
-        kernel = Kernel(self.moe_config, cluster.kernel == "sink")
-        self.routed_experts.quant_method = Fields(moe_kernel=Fields(fused_experts=kernel))
-
-
-@dataclass
-class Kernel:
-    moe_config: Fields
-    tells: bool
-
-    def supports_routing_replay_capture(self):
-        return self.tells
 
 
 class ModelRunner:
     def __init__(self, cluster, rank, runners):
         self.cluster, self.runners = cluster, runners
         self.replica, self.shard = rank // cluster.tensor, rank % cluster.shards
-        self.context, self.offset, self.eplb_state, self.execute_model_state = None, 0, None, None
+        self.context, self.microbatch, self.offset, self.eplb_state = None, 0, 0, None
+        self.outputs = []  # of each layer in each pass
+        if cluster.old:
+            lengths = {"num_computed_tokens_cpu": np.array([4, 0]), "num_prompt_tokens": np.array([4, 9])}
+            self.input_batch, self.input_ids = Fields(num_reqs=1, **lengths), Fields(gpu=torch.arange(64))
+
+        class State(Fields):
+            def _commit_eplb_maps(self, new_physical_to_logical_map): ...
+            def _commit_eplb_maps_for_layer(self, new_physical_to_logical_map, layer): ...
+
+        names = ("_commit_eplb_maps", "_commit_eplb_maps_for_layer")
+        functions = {name: getattr(State, name) for name in names}
+        self.eplb_module = Fields(**functions) if cluster.old else Fields(EplbModelState=State)
+        self.commits = self.eplb_module if cluster.old else State
         if cluster.moves:
-
-            class State(Fields):
-                def _commit_eplb_maps(self, new_physical_to_logical_map): ...
-                def _commit_eplb_maps_for_layer(self, new_physical_to_logical_map, layer): ...
-
             self.state = State(model=Fields(moe_layers=runners), physical_to_logical_map=torch.tensor(cluster.moves[0]))
             self.eplb_state = Fields(model_states={"draft": Fields(model=Fields(moe_layers=[])), "target": self.state})
 
     def execute_model(self, scheduler_output, intermediate_tensors=None, dummy_run=False):
-        cluster, step = self.cluster, scheduler_output.step
-        sizes = cluster.padded(step)
+        cluster, padded = self.cluster, self.cluster.padded(scheduler_output.step)[self.replica]
+        self.context = Fields(batch_descriptor=Fields(num_tokens=padded), ubatch_slices=cluster.microbatches or None)
+        self._model_forward(scheduler_output.step)
+        if not cluster.old:
+            batch = Fields(
+                num_tokens=scheduler_output.total_num_scheduled_tokens, num_tokens_after_padding=padded,
+                is_prefilling_np=np.zeros(1, bool), input_ids=torch.arange(padded),
+            )  # fmt: skip
+            self.execute_model_state = Fields(input_batch=batch, attn_metadata=None if cluster.microbatches else {})
+
+    def _model_forward(self, step):
+        cluster, sizes = self.cluster, self.cluster.padded(step)
         for layer, runner in zip(LAYERS, self.runners, strict=True):
             batches = [_pad(cluster.logits(step, replica, layer), size) for replica, size in enumerate(sizes)]
-            self.offset = 0
+            self.microbatch = self.offset = 0
             for parts in zip(*(batch.chunk(1 + cluster.microbatches) for batch in batches), strict=True):
                 self.context = Fields(dp_metadata=Fields(num_tokens_across_dp_cpu=torch.tensor(list(map(len, parts)))))
                 shards = [_pad(part, len(part) + -len(part) % cluster.shards).chunk(cluster.shards) for part in parts]
                 own, gathered = shards[self.replica][self.shard], torch.cat([rows for s in shards for rows in s])
+                if cluster.kernel != "monolithic":
+                    output = runner.router._compute_routing(None, gathered if cluster.gathered else own, None)
                 if runner.is_monolithic:
-                    runner.routed_experts.gathered = gathered
-                    runner.routed_experts.forward_monolithic(x=None, router_logits=own)
-                else:
-                    runner.router._compute_routing(None, gathered if cluster.gathered else own, None, input_ids=None)
-                self.offset += len(parts[self.replica])
-        batch = Fields(
-            num_tokens=scheduler_output.total_num_scheduled_tokens, num_tokens_after_padding=sizes[self.replica],
-            has_prefill=False, input_ids=torch.arange(sizes[self.replica]),
-        )  # fmt: skip
-        self.execute_model_state = Fields(input_batch=batch, attn_metadata=None if cluster.microbatches else {})
+                    output = runner.routed_experts.forward_monolithic(x=None, router_logits=own)
+                self.outputs.append([part.numpy().tobytes() for part in output])
+                self.microbatch, self.offset = self.microbatch + 1, self.offset + len(parts[self.replica])
 
 
 def _pad(logits, rows):
@@ -172,18 +181,24 @@ class Worker:
             model_config=Fields(served_model_name="served", hf_text_config=None, get_num_experts=lambda: EXPERTS),
             compilation_config=Fields(mode=0, cudagraph_mode=cluster.graphs, max_cudagraph_capture_size=0),
             scheduler_config=Fields(max_num_batched_tokens=64),
-            kernel_config=Fields(monokernel=False),
+            kernel_config=Fields() if cluster.old else Fields(monokernel=False),
         )
         self.cluster, self.rank = cluster, rank % cluster.tensor
         self.model_runner = ModelRunner(cluster, rank, [Runner(cluster, rank) for _ in LAYERS])
         self.model = nn.Module()
-        blocks = (nn.ModuleDict({"experts": runner}) for runner in self.model_runner.runners)
+        blocks = (nn.ModuleDict({"experts": each, "gate": nn.Linear(4, EXPERTS)}) for each in self.model_runner.runners)
         self.model.layers = nn.ModuleList([nn.Identity(), *blocks])
 
     def get_model(self):
         return self.model
 
     def load_model(self): ...
+
+    def reload_weights(self):
+        for weight in self.model.parameters():
+            weight.data.add_(1)
+
+    finish_weight_update = reload_weights
 
     def compile_or_warm_up_model(self):
         self.model_runner.execute_model(Fields(step=0, total_num_scheduled_tokens=1))
@@ -194,24 +209,30 @@ class Worker:
             if step and step in self.cluster.moves:
                 slots = torch.tensor(self.cluster.moves[step])
                 if step % 2:
-                    runner.state._commit_eplb_maps(new_physical_to_logical_map=slots)
+                    runner.commits._commit_eplb_maps(runner.state, new_physical_to_logical_map=slots)
                 else:  # As the asynchronous balancer does it.
                     for layer, row in enumerate(slots):
-                        runner.state._commit_eplb_maps_for_layer(row, layer)
+                        runner.commits._commit_eplb_maps_for_layer(runner.state, row, layer)
             if tokens[runner.replica]:
                 runner.execute_model(scheduler.schedule(step, tokens[runner.replica]))
             else:
                 runner.execute_model(Fields(step=step, total_num_scheduled_tokens=1), dummy_run=True)
 
 
-def start_worker(worker):
-    """Loads the plugin as vLLM does, and returns the worker's scheduler."""
-    from moescope.hook.engines import vllm_plugin
+def declared_seams():
+    parts = (part if isinstance(part, tuple) else (part,) for part in vars(seams).values())
+    return list(dict.fromkeys(seam for part in parts for seam in part if isinstance(seam, Seam)))
+
+
+def start_worker(worker, change=lambda: None):
+    """Loads the plugin as vLLM does, and returns the worker's scheduler. `change` may alter vLLM's modules first."""
 
     class Wrapper(Fields):
         def init_device(self): ...
 
     class Scheduler:
+        connector, cache_config = None, Fields(enable_prefix_caching=False)
+
         def __init__(self, vllm_config):
             self.vllm_config = vllm_config
 
@@ -219,16 +240,26 @@ def start_worker(worker):
             return Fields(step=step, total_num_scheduled_tokens=tokens)
 
     runner = worker.model_runner
+    offset = {} if worker.cluster.old else {"dbo_current_ubatch_token_offset": lambda: runner.offset}
     sys.modules.update({
-        "vllm": Fields(__version__="0.36.0", envs=Fields(environment_variables={})),
+        "vllm": Fields(__version__="0.30.0" if worker.cluster.old else "0.36.0"),
+        "vllm.envs": Fields(environment_variables={}),
         "vllm.forward_context": Fields(get_forward_context=lambda: runner.context),
-        "vllm.v1.worker.ubatching": Fields(dbo_current_ubatch_token_offset=lambda: runner.offset),
-        "vllm.v1.worker.worker_base": Fields(WorkerWrapperBase=Wrapper),
+        "vllm.distributed.eplb.eplb_state": runner.eplb_module,
+        "vllm.model_executor.layers.fused_moe.routed_experts": Fields(RoutedExperts=RoutedExperts),
+        "vllm.model_executor.layers.fused_moe.router.base_router": Fields(BaseRouter=Router),
+        "vllm.v1.core.kv_cache_manager": Fields(KVCacheManager=Fields(evict_blocks=lambda self, block_ids: None)),
         "vllm.v1.core.sched.scheduler": Fields(Scheduler=Scheduler),
-        "vllm.model_executor.layers.fused_moe.routed_experts_capturer": Fields(
-            RoutedExpertsSink=lambda config, capture_fn: Fields(capture_fn=capture_fn)
-        ),
+        "vllm.v1.request": Fields(Request=Fields(update_block_hashes=lambda self: None)),
+        "vllm.v1.worker.gpu.model_runner": Fields(GPUModelRunner=ModelRunner),
+        "vllm.v1.worker.gpu_model_runner": Fields(GPUModelRunner=ModelRunner),
+        "vllm.v1.worker.gpu_worker": Fields(Worker=Worker),
+        "vllm.v1.worker.ubatching": Fields(dbo_current_ubatch_id=lambda: runner.microbatch, **offset),
+        "vllm.v1.worker.worker_base": Fields(WorkerWrapperBase=Wrapper),
     })  # fmt: skip
+    change()
+    for seam in declared_seams():  # Each remembers what it found in the last vLLM.
+        vars(seam).pop("target", None)
     vllm_plugin()
     Wrapper(worker=worker).init_device()
     worker.load_model()
@@ -243,7 +274,9 @@ def _run_rank(cluster, rank, variables, ready, stop):
     scheduler = start_worker(worker)
     ready.wait(120)
     worker.serve(scheduler)
-    stop.wait(600)
+    while not stop.wait(0.05):
+        if worker.model_runner.replica in cluster.busy:
+            worker.model_runner.execute_model(scheduler.schedule(0, cluster.steps[0][worker.model_runner.replica]))
 
 
 class Ranks:

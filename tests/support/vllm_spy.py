@@ -1,19 +1,10 @@
 """A worker extension that runs inside vLLM. It counts the ids that the MoE kernels get, with no code of the hook's."""
 
 import torch
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 
 class Spy:
-    def init_worker_extension(self):
-        load_model = self.load_model
-
-        def load_and_spy(*args, **kwargs):
-            load_model(*args, **kwargs)
-            layers = [module for module in self.get_model().modules() if hasattr(module, "routed_experts")]
-            self.spied = {layer.layer_id: _count(layer.routed_experts) for layer in layers}
-
-        self.load_model = load_and_spy
-
     def spied_counts(self):
         return {str(layer): counts.tolist() for layer, counts in self.spied.items()}
 
@@ -33,3 +24,19 @@ def _count(experts):
 
     experts.forward_modular = forward_modular
     return counts
+
+
+def _init_and_spy(wrapper, init_device=WorkerWrapperBase.init_device):
+    init_device(wrapper)
+    worker, load_model = wrapper.worker, wrapper.worker.load_model
+
+    def load_and_spy(*args, **kwargs):
+        load_model(*args, **kwargs)
+        layers = [module for module in worker.get_model().modules() if hasattr(module, "routed_experts")]
+        worker.spied = {layer.layer_id: _count(layer.routed_experts) for layer in layers}
+
+    worker.load_model = load_and_spy
+
+
+# Before 0.33, vLLM calls no method of an extension at the start.
+WorkerWrapperBase.init_device = _init_and_spy

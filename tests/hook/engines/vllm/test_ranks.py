@@ -7,7 +7,7 @@ from moescope.exchange.folder import Folder
 from tests.support.agent import eventually, matrix, running_agent
 from tests.support.models import published
 from tests.support.prometheus import prometheus, scrape_job
-from tests.support.vllm import rebalance
+from tests.support.vllm import PENDING, rebalance
 from tests.support.vllm_cluster import Cluster, Ranks
 
 ODD_HALVES = ((5, 3), (10, 0), (0, 9), (13, 14), (2, 1))
@@ -38,6 +38,10 @@ def run(pod, request):
         started.__exit__()
 
 
+def in_force(folder):
+    return {state.identity.rank: state.reports.steering.actions for state in published(folder)}
+
+
 def by_device(counts, devices):
     return counts.reshape(len(counts), devices, -1).sum(axis=2)
 
@@ -51,7 +55,10 @@ def by_device(counts, devices):
         pytest.param(Cluster(tensor=2), id="sequence_shards"),
         pytest.param(Cluster(tensor=2, gathered=True, graphs=True), id="sequence_shards_gathered_and_padded"),
         pytest.param(Cluster(ODD_HALVES, 4, graphs=True, microbatches=True), id="microbatches_of_uneven_shards"),
-        pytest.param(Cluster(tensor=2, kernel="sink"), id="monolithic_kernel"),
+        pytest.param(Cluster(ODD_HALVES, 4, graphs=True, microbatches=True, old=True), id="microbatches_in_0_30"),
+        pytest.param(Cluster(((5,), (10,), (13,)), graphs=True, microbatches=True), id="microbatches_of_one_replica"),
+        pytest.param(Cluster(tensor=2, kernel="monolithic", graphs=True), id="monolithic_kernel"),
+        pytest.param(Cluster(kernel="both", graphs=True), id="router_and_monolithic_kernel_in_one_pass"),
     ],
 )
 def test_every_token_counts_once_and_padding_and_dummy_batches_never(run, cluster):
@@ -63,7 +70,7 @@ def test_every_token_counts_once_and_padding_and_dummy_batches_never(run, cluste
     eventually(lambda: values("moe_ranks") == [cluster.replicas * cluster.tensor])
     assert values("moe_partial_view") == [0]
     assert sum(values("moe_step_duration_seconds_count")) == np.count_nonzero(cluster.steps)
-    assert bool(values("moe_device_elbi")) == cluster.expert_parallel
+    assert bool(values("moe_device_elbi")) == (cluster.expert_parallel and cluster.replicas > 1)
 
 
 def test_device_load_and_cross_device_share_follow_the_placement(run):
@@ -92,10 +99,11 @@ def test_tokens_that_every_gpu_holds_have_no_cross_device_share(run):
     assert values("moe_cross_device_ratio") == []
 
 
-def test_experts_keep_their_counts_when_the_balancer_moves_and_copies_them(run, pod, request):
+@pytest.mark.parametrize("old", [False, True])
+def test_experts_keep_their_counts_when_the_balancer_moves_and_copies_them(run, pod, request, old):
     start = [[0, 1, 2, 3, 4, 5, 6, 7, 0, 1]] * 2
     moves = {0: start, 3: [[7, 6, 5, 4, 3, 2, 1, 0, 3, 3]] * 2, 4: [start[0][::-1], start[0]]}
-    cluster = Cluster(moves=moves)
+    cluster = Cluster(moves=moves, old=old)
     values = run(cluster)
 
     load = np.zeros(2)
@@ -108,12 +116,38 @@ def test_experts_keep_their_counts_when_the_balancer_moves_and_copies_them(run, 
     assert [state.placement.slots.tolist() for state in states] == [moves[4]] * 2
 
 
-def test_steering_is_refused_under_data_parallelism(run, pod, request):
-    values = run(Cluster(), MOESCOPE_STEERING="1")
+@pytest.mark.parametrize(
+    ("cluster", "reason"),
+    [
+        pytest.param(Cluster(gathered=True), "routes the tokens of all", id="gathered"),
+        pytest.param(
+            Cluster(tensor=2, parallel={"distributed_executor_backend": "external_launcher"}), "launcher", id="launched"
+        ),
+    ],
+)
+def test_steering_is_refused_where_separate_schedulers_route_the_same_token(run, pod, request, cluster, reason):
+    values = run(cluster, MOESCOPE_STEERING="1")
 
     answer = rebalance(pod[0], "--tau", 0.95, "--engine", request.node.name)
-    assert answer.returncode == 2 and "data parallelism" in answer.stderr
+    assert answer.returncode == 2 and reason in answer.stderr
     assert set(values("moe_router_temperature")) <= {1}
+
+
+def test_each_replica_switches_by_itself_and_an_idle_one_is_pending(folder):
+    with running_agent(folder) as agent, Ranks(Cluster(((5, 3, 2),), busy=(0, 2)), [folder], MOESCOPE_STEERING="1"):
+        eventually(lambda: agent.value("moe_ranks") == 3)
+        assert rebalance(folder, "--tau", 0.95, "--wait", 1).returncode == PENDING
+        eventually(lambda: in_force(folder) == {0: ("tau",), 1: (), 2: ("tau",)})
+
+
+def test_a_replica_in_a_pod_without_rank_0_is_steered_by_its_own_agent(tmp_path):
+    pods = [Folder(tmp_path / name) for name in "ab"]
+    with running_agent(pods[1]) as agent, Ranks(Cluster(busy=(0, 1)), pods, MOESCOPE_STEERING="1"):
+        eventually(lambda: agent.value("moe_partial_view") == 1 and published(pods[0]))
+        assert rebalance(pods[1], "--tau", 0.95).returncode == 0
+        assert (in_force(pods[0]), in_force(pods[1])) == ({0: ()}, {1: ("tau",)})
+        assert rebalance(pods[1], "--reset").returncode == 0
+        assert in_force(pods[1]) == {1: ()}
 
 
 def test_an_engine_over_two_pods_shares_a_label_and_adds_up_in_prometheus(tmp_path):

@@ -14,18 +14,22 @@ from moescope.hook.engines.transformers.layers import find_layers
 from moescope.routing.model import joined
 from tests.support.agent import eventually, running_agent
 from tests.support.models import published
-from tests.support.vllm import EAGER, prompts, rebalance, reference_counts, serving, tiny_checkpoint
+from tests.support.vllm import EACH_RIG, EAGER, PENDING, prompts, rebalance, reference_counts, serving, tiny_checkpoint
 
 pytestmark = [pytest.mark.rig, pytest.mark.timeout(1800)]
 
 PROMPTS = prompts([5, 17, 150, 33, 1, 64])  # One is longer than a step, so it is prefilled in chunks.
-PENDING = 3
+
+
+@pytest.fixture(scope="module", params=EACH_RIG)
+def rig(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
+def home(tmp_path_factory, rig):
     """Holds the checkpoint, and the cache of compiled graphs that all servers share."""
-    return tmp_path_factory.mktemp("vllm")
+    return tmp_path_factory.mktemp(rig)
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +38,9 @@ def model(home):
 
 
 @pytest.fixture(scope="module")
-def unwatched(home, model):
+def unwatched(home, model, rig):
     """The outputs of a server without MOESCOPE_DIR. It leaves its compiled graph in the cache."""
-    with serving(home, home / "model") as server:
+    with serving(home, home / "model", rig=rig) as server:
         outputs = server.complete_all(PROMPTS)
     assert "moescope:" not in server.log.read_text()
     return outputs
@@ -83,8 +87,8 @@ def assert_same_model_as_in_transformers(run):
 class TestCompiled:
     @pytest.fixture(scope="class")
     @classmethod
-    def run(cls, home, model, unwatched):
-        with watched(home, model, MOESCOPE_STEERING=1) as run:
+    def run(cls, home, model, unwatched, rig):
+        with watched(home, model, rig=rig, MOESCOPE_STEERING=1) as run:
             yield run
 
     def test_counts_are_exact_and_the_graph_is_cached_apart_from_the_one_without_the_hook(self, run, home):
@@ -113,8 +117,8 @@ class TestCompiled:
 class TestTensorAndPipelineParallel:
     @pytest.fixture(scope="class")
     @classmethod
-    def run(cls, home, model, unwatched):
-        with watched(home, model, *EAGER, "-tp", 2, "-pp", 2, MOESCOPE_STEERING=1) as run:
+    def run(cls, home, model, unwatched, rig):
+        with watched(home, model, *EAGER, "-tp", 2, "-pp", 2, rig=rig, MOESCOPE_STEERING=1) as run:
             yield run
 
     def test_replicas_count_once_and_stages_add_their_layers(self, run, unwatched):
@@ -171,11 +175,19 @@ class TestTensorAndPipelineParallel:
             assert rebalance(run.folder, "--resume").returncode == 0
             eventually(lambda: run.agent.counts().sum() > paused[0] + 1000)
 
+    def test_router_digests_follow_a_reload_of_the_weights(self, run, home):
+        other = tiny_checkpoint(home / "other", seed=1)
+        wanted = find_layers(other).model.digests
+        assert wanted != find_layers(run.model).model.digests
+
+        run.server.call("reload_weights", weights_path=str(home / "other"))
+        eventually(lambda: joined(state.identity.model for state in published(run.folder)).digests == wanted)
+
 
 @pytest.mark.slow
-def test_a_grouped_sigmoid_router_with_shared_experts_after_a_dense_layer(home):
+def test_a_grouped_sigmoid_router_with_shared_experts_after_a_dense_layer(home, rig):
     model = tiny_checkpoint(home / "glm", "glm4_moe", moe_intermediate_size=64, tie_word_embeddings=False)
-    with watched(home, model, *EAGER, checkpoint="glm") as run:
+    with watched(home, model, *EAGER, checkpoint="glm", rig=rig) as run:
         assert_exact(run)
         assert_same_model_as_in_transformers(run)
         assert published(run.folder)[0].identity.model.layers == (1, 2, 3)

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from statistics import mode
 from typing import Any
 
+import torch
 from torch import nn
 
 from moescope.hook.engines.sharded import gate_digest, stated_parameters
+from moescope.hook.engines.vllm import seams
 from moescope.hook.facts import model_label
 from moescope.hook.recording.entropy import LOG_SCORES
 from moescope.routing.model import Model
@@ -21,6 +23,10 @@ class VllmLayer:
     runner: Any = None  # vLLM's MoERunner
     gate: nn.Module | None = None
     source: Any = None  # in place of a runner: a module that hands its ids to a `capture_fn`, if it has one
+
+    @property
+    def has_router(self) -> bool:
+        return self.runner is not None and hasattr(self.runner.router, seams.ROUTE.target.name)
 
 
 def find_layers(model: nn.Module, config: Any) -> list[VllmLayer]:
@@ -70,6 +76,30 @@ def describe(model: nn.Module, config: Any, layers: list[VllmLayer], stage: int,
             for experts in held
         ),
         parameters=parameters if len(runners) == len(layers) else None,
+    )
+
+
+def has_standard_router(runner: Any) -> bool:
+    """Whether it goes by one logit for each routed expert, and by nothing else that a sample would lack."""
+    router = runner.router
+    custom = getattr(router, "custom_routing_function", None)
+    return (
+        type(router).__module__.startswith(f"{seams.MOE}.router.")
+        and type(router).__name__ not in ("ZeroExpertRouter", "RoutingSimulatorRouter")
+        and not getattr(router, "has_shared_expert_gate", False)
+        and ".transformers." not in getattr(getattr(custom, "func", custom), "__module__", "")
+    )
+
+
+def is_opaque(layer: VllmLayer) -> bool:
+    """Whether torch.compile sees the layer as one operator, as on a GPU, so that no tap is part of a compiled graph.
+
+    A model with a runner or a router of its own may also route outside that operator.
+    """
+    return (
+        isinstance(getattr(layer.runner, "_forward_entry", None), torch._ops.OpOverloadPacket)
+        and type(layer.runner).__module__.startswith(seams.MOE)
+        and has_standard_router(layer.runner)
     )
 
 

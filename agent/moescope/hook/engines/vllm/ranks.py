@@ -1,16 +1,12 @@
-"""Where a vLLM worker stands in its engine: which tokens it owns, and which experts sit on which GPU."""
+"""Where a vLLM worker stands in its engine, and which tokens it owns."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from moescope.hook.facts import engine_label
-from moescope.hook.override import call_after
-from moescope.routing.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class VllmRank:
     def of(cls, parallel: Any, rank: int, moe: Any) -> VllmRank:
         """From vLLM's ParallelConfig, the worker's rank in its replica, and a layer's FusedMoEParallelConfig."""
         tensor, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-        stage_size = tensor * getattr(parallel, "prefill_context_parallel_size", 1)
+        stage_size = tensor * parallel.prefill_context_parallel_size
         size = stage_size * stages
         rank %= size
         shards = moe.sp_size if moe else 1
@@ -81,36 +77,3 @@ def label(parallel: Any) -> str:
     if parallel.data_parallel_size > max(parallel.data_parallel_size_local, 1):
         return engine_label(f"vllm@{parallel.data_parallel_master_ip}")
     return engine_label("vllm")
-
-
-def follow_placement(runners: Sequence[Any], balancer: Any, place: Callable[[Placement], None]) -> None:
-    """Calls `place` with the placement of these MoERunners' experts, now and after each move by vLLM's EplbState."""
-    config = runners[0].moe_config
-    devices, experts = config.moe_parallel_config.ep_size, config.num_logical_experts
-    if devices == 1 or config.num_experts < experts:  # In the second case, constants stand in for some experts.
-        return
-    for state in balancer.model_states.values() if balancer else ():
-        if runners[0] in (balanced := list(state.model.moe_layers)):
-            _follow_moves(state, [balanced.index(runner) for runner in runners], devices, place)
-            return
-    placement = Placement.in_order(len(runners), experts, devices)
-    if runners[0].expert_placement_strategy == "round_robin":
-        dealt = np.arange(placement.slots.shape[1]).reshape(-1, devices).T.ravel()
-        placement = Placement(np.tile(np.where(dealt < experts, dealt, -1), (len(runners), 1)), devices)
-    place(placement)
-
-
-def _follow_moves(state: Any, rows: list[int], devices: int, place: Callable[[Placement], None]) -> None:
-    slots = state.physical_to_logical_map.cpu().numpy().copy()
-    place(Placement(slots[rows], devices))
-
-    def committed(self: Any, new_physical_to_logical_map: Any, *args: Any, **kwargs: Any) -> None:
-        layer = kwargs.get("layer", args[0] if args else slice(None))
-        # The new map is still on the host here, so reading it waits for nothing.
-        if self is state and new_physical_to_logical_map.shape == slots[layer].shape:
-            slots[layer] = new_physical_to_logical_map.tolist()
-            place(Placement(slots[rows], devices))
-
-    # On the class, since its instances have slots.
-    for name in ("_commit_eplb_maps", "_commit_eplb_maps_for_layer"):
-        call_after(type(state), name, committed)

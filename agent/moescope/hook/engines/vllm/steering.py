@@ -1,6 +1,7 @@
 """Steering in vLLM. The scheduler reads the agent's schedule, and sends each update with the first batch under it.
 
 Every tensor- and pipeline-parallel worker gets that batch, so all switch on the same step and none waits for another.
+Each data-parallel replica has a scheduler and a prefix cache of its own, routes its own tokens, and switches by itself.
 """
 
 from __future__ import annotations
@@ -16,39 +17,44 @@ import torch
 from moescope.exchange.folder import Folder
 from moescope.exchange.tuning import ScheduleReader, TuningUpdate, address_of
 from moescope.hook.engines import warn_on_error
-from moescope.hook.engines.vllm.layers import VllmLayer
+from moescope.hook.engines.vllm import seams
+from moescope.hook.engines.vllm.layers import VllmLayer, has_standard_router
 from moescope.hook.engines.vllm.ranks import label
 from moescope.hook.facts import model_label
 from moescope.hook.override import Method, call_after, override
 from moescope.hook.recording.recorder import Recorder
+from moescope.hook.seams import MissingSeam
 from moescope.hook.steering.router import Steering, armed
 from moescope.hook.steering.tuner import Tuner
 from moescope.routing.actions import ROUTER_ACTIONS
 
 log = logging.getLogger("moescope")
 
-_SCHEDULERS = (
-    "under data parallelism (or an external launcher) the ranks have separate schedulers, so they cannot switch on "
-    "the same step, and ranks that route differently corrupt the output"
-)
+_SAME_STEP = "cannot switch on the same step, and ranks that route one token differently corrupt the output"
+_LAUNCHER = f"under an external launcher each rank has its own scheduler, so they {_SAME_STEP}"
+_GATHERED = f"with this MoE kernel every data-parallel replica routes the tokens of all, but replicas {_SAME_STEP}"
 _OWN_ROUTING = "this model does not choose its experts from the logits alone, through one of vLLM's standard routers"
 _MONOKERNEL = "--monokernel routes decode steps inside its own kernels; serve without it to steer"
-_MONOLITHIC = "this MoE kernel mixes by the logits that it chooses by; serve with `--moe-backend triton` for a bias"
+_MONOLITHIC = (
+    "this MoE kernel mixes by the logits that it chooses by; for a bias, serve with `--moe-backend triton`, "
+    "or for MXFP4 weights `--moe-backend marlin`"
+)
 
 
 def carry_updates() -> None:
-    """Makes every scheduler of this process send updates to its workers."""
-    from vllm.v1.core.sched.scheduler import Scheduler
-
+    """Makes every scheduler of this process send updates to its workers. If it cannot, they say so."""
+    if seams.lacking(*seams.UPDATES):
+        return
     since = time.monotonic()
 
     @warn_on_error("this vLLM cannot be steered or paused")
     def follow_schedule(scheduler: Any, *_: Any, **__: Any) -> None:
         config = scheduler.vllm_config
         reader = ScheduleReader(Folder.at(), _address(config), since=since)
-        override(scheduler, "schedule", functools.partial(_with_updates, reader, not _has_several_schedulers(config)))
+        steerable = bool(armed()) and not _repeats_scheduler(config)
+        override(scheduler, seams.SCHEDULE.target.name, functools.partial(_with_updates, reader, steerable))
 
-    call_after(Scheduler, "__init__", follow_schedule)
+    call_after(seams.SCHEDULER.target.owner, seams.SCHEDULER.target.name, follow_schedule)
 
 
 def update_of(scheduler_output: Any) -> TuningUpdate | None:
@@ -60,7 +66,7 @@ def _with_updates(reader: ScheduleReader, steerable: bool, original: Method) -> 
         update = reader.poll()
         if update is None:
             return original(scheduler, *args, **kwargs)
-        if update.reroutes and steerable and armed():
+        if update.reroutes and steerable:
             with warn_on_error("the prefix cache keeps what was computed under the old tuning"):
                 _forget_prefixes(scheduler)
         output = original(scheduler, *args, **kwargs)
@@ -90,27 +96,41 @@ def _forget_prefixes(scheduler: Any) -> None:
 
 
 def make_tuner(
-    recorder: Recorder, layers: list[VllmLayer], config: Any, device: torch.device, *, graphs: bool
+    recorder: Recorder, layers: list[VllmLayer], config: Any, device: torch.device, *, graphs: bool, leads: bool
 ) -> tuple[Tuner, Steering | None]:
     """A worker's tuner, and the steering that its layers are to apply, if any. Call it before they are wrapped."""
-    refusals = _refusals(layers, config)
+    select, steering, address = functools.partial(route_sample, layers), None, _address(config)
+    try:
+        refusals = _refusals(layers, config)
+        if actions := [action for action in armed() if action not in refusals]:
+            steering = Steering(recorder.identity.model, device, select, actions, graphs=graphs)
+    except Exception as error:
+        why = str(error) if isinstance(error, MissingSeam) else repr(error)
+        recorder.without("steering", why)
+        pause = ("paused",) if seams.lacking(*seams.UPDATES) else ()
+        refusals = dict.fromkeys((*ROUTER_ACTIONS, "dry_run", *pause), why)
+    tuner = Tuner(recorder, steering, select=select, refusals=refusals, address=address, reads_schedule=leads)
+    return tuner, steering
 
-    def select(row: int, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        runner = layers[row].runner
-        router, moe = runner.router, runner.moe_config
-        routes = []
+
+def route_sample(layers: list[VllmLayer], row: int, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weights and ids that the layer's own router gives these logits, outside any step."""
+    router, moe = layers[row].runner.router, layers[row].runner.moe_config
+    route = getattr(type(router), seams.ROUTE_SAMPLE.target.name)  # The class's method has no hook around it.
+    routes = []
+    # Some routers call compiled functions, and a sample's shape would have them compile again while requests wait.
+    with torch.compiler.set_stance("force_eager"):
         for rows in logits.to(moe.router_logits_dtype).split(moe.max_num_tokens):
-            states = rows.new_zeros(1, moe.hidden_dim, dtype=moe.in_dtype).expand(len(rows), -1)
-            tokens = rows.new_zeros(len(rows), dtype=torch.int32)
-            # The class's method is the router without the hook. Some hand out a buffer that the next call reuses.
-            parts = type(router)._compute_routing(router, states, rows.contiguous(), torch.int32, input_ids=tokens)
-            routes.append([part.clone() for part in parts])
-        weights, ids = map(torch.cat, zip(*routes, strict=True))
-        return weights, ids
-
-    actions = [action for action in armed() if action not in refusals]
-    steering = Steering(recorder.identity.model, device, select, actions, graphs=graphs) if actions else None
-    return Tuner(recorder, steering, select=select, refusals=refusals, address=_address(config)), steering
+            parts = route(
+                router,
+                hidden_states=rows.new_zeros(1, moe.hidden_dim, dtype=moe.in_dtype).expand(len(rows), -1),
+                router_logits=rows.contiguous(),
+                indices_type=torch.int32,
+                input_ids=rows.new_zeros(len(rows), dtype=torch.int32),
+            )
+            routes.append([part.clone() for part in parts[:2]])  # Some hand out a buffer that the next call reuses.
+    weights, ids = map(torch.cat, zip(*routes, strict=True))
+    return weights, ids
 
 
 def _address(config: Any) -> str:
@@ -120,28 +140,23 @@ def _address(config: Any) -> str:
 
 
 def _refusals(layers: list[VllmLayer], config: Any) -> dict[str, str]:
-    if not all(layer.runner and _is_standard(layer.runner.router) for layer in layers):
+    """Raises MissingSeam."""
+    monolithic = any(layer.runner and layer.runner.is_monolithic for layer in layers)
+    if why := seams.lacking(*seams.UPDATES, *seams.STEERING, *([seams.KERNEL] if monolithic else [])):
+        raise MissingSeam(f"this vLLM cannot be steered, since {why}")
+    if not all(layer.has_router and has_standard_router(layer.runner) for layer in layers):
         return dict.fromkeys((*ROUTER_ACTIONS, "dry_run"), _OWN_ROUTING)
-    if _has_several_schedulers(config):
-        return dict.fromkeys(ROUTER_ACTIONS, _SCHEDULERS)
-    if config.kernel_config.monokernel:
+    if _repeats_scheduler(config):
+        return dict.fromkeys(ROUTER_ACTIONS, _LAUNCHER)
+    if config.parallel_config.data_parallel_size > 1 and any(each.runner.do_naive_dispatch_combine for each in layers):
+        return dict.fromkeys(ROUTER_ACTIONS, _GATHERED)
+    if seams.uses_monokernel(config):
         return dict.fromkeys(ROUTER_ACTIONS, _MONOKERNEL)
-    return {"bias": _MONOLITHIC} if any(layer.runner.is_monolithic for layer in layers) else {}
+    return {"bias": _MONOLITHIC} if monolithic else {}
 
 
-def _has_several_schedulers(config: Any) -> bool:
+def _repeats_scheduler(config: Any) -> bool:
+    """Whether the ranks of one replica each run a scheduler of their own."""
     parallel = config.parallel_config
-    launched = parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
-    return bool(launched or parallel.data_parallel_size > 1 or parallel.enable_elastic_ep)
-
-
-def _is_standard(router: Any) -> bool:
-    """Whether it goes by one logit for each routed expert, and by nothing else that a sample would lack."""
-    custom = getattr(router, "custom_routing_function", None)
-    return (
-        type(router).__module__.startswith("vllm.model_executor.layers.fused_moe.router.")
-        and hasattr(router, "_compute_routing")
-        and type(router).__name__ not in ("ZeroExpertRouter", "RoutingSimulatorRouter")
-        and not getattr(router, "has_shared_expert_gate", False)
-        and ".transformers." not in getattr(getattr(custom, "func", custom), "__module__", "")
-    )
+    ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size * parallel.prefill_context_parallel_size
+    return bool(parallel.distributed_executor_backend == "external_launcher" and ranks > 1)
