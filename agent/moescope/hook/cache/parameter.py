@@ -27,7 +27,9 @@ def count_edits(module: nn.Module, name: str) -> nn.Parameter:
     """Makes that parameter of the module a ParkedParameter. Call it outside inference mode."""
     weight = module.get_parameter(name)
     if weight.is_inference():  # It has no version, and cannot be given one.
-        values = weight.new_empty(0).set_(weight.untyped_storage(), weight.storage_offset(), weight.shape)
+        values = weight.new_empty(0).set_(
+            weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride()
+        )
         weight = module._parameters[name] = nn.Parameter(values, weight.requires_grad)
     weight.__class__ = ParkedParameter
     return weight

@@ -157,6 +157,19 @@ def test_a_compiled_model_is_counted_in_one_graph(family, experts, folder):
     assert state.totals.sampled.all()
 
 
+def test_a_model_that_compiles_with_graph_breaks_is_counted(folder):
+    model, batch = tiny_model("mixtral", num_hidden_layers=2), left_padded([5, 2])
+    model.set_experts_implementation("batched_mm")
+    with chosen_ids(model) as calls:
+        plain = model.generate(**batch, min_new_tokens=2, max_new_tokens=2)
+    with moescope.attach(model, folder.root, cache_size=2):  # Each cached layer breaks the graph.
+        model.forward = torch.compile(model.forward, backend="eager")
+        assert torch.equal(model.generate(**batch, min_new_tokens=2, max_new_tokens=2), plain)
+    torch.compiler.reset()
+    masks = [batch["attention_mask"], torch.ones(2)]
+    np.testing.assert_array_equal(published(folder)[0].totals.counts, count(calls, masks, 8))
+
+
 def test_threads_that_share_a_model_lose_no_count(folder):
     model = tiny_model()
     threads = [threading.Thread(target=lambda n=n: [model(**left_padded([n, 2])) for _ in range(20)]) for n in (3, 7)]

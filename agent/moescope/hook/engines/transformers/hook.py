@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -27,21 +28,26 @@ from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.transforms import in_transform
 from moescope.routing.steps import DECODE, PREFILL, Array
 
-_ALL = slice(None)
 _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 _REMEDY = "Their experts are not called with the chosen ids; load the model without fused or MXFP4 expert kernels."
 
 
-class _ThreadRoutes(threading.local):
-    """The forward pass that this thread is in."""
+@dataclass(slots=True)
+class _Routes:
+    """What the layers have handed over in a forward pass. None outside one."""
 
     ids: list[torch.Tensor | None] | None = None
     logits: list[torch.Tensor | None] | None = None
-    rows: slice = _ALL
+    rows: slice | None = None  # of the logits to keep, if not all
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.routes = _Routes()  # An object of its own: at a graph break, Dynamo loses writes to a thread-local.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A layer's wrapper that cloudpickle has sent elsewhere is never in a pass."""
-        return partial(SimpleNamespace, ids=None, logits=None), ()
+        return partial(SimpleNamespace, routes=SimpleNamespace(ids=None, logits=None)), ()
 
 
 class TransformersHook:
@@ -58,7 +64,7 @@ class TransformersHook:
         self.recorder = Recorder(identity, _counting_device(devices), folder, scoring=stack.logits_scoring)
         self.recorder.unseen([layer.number for layer in stack.layers if not layer.visible], _REMEDY)
         self._owner = rank == 0
-        self._routes = _ThreadRoutes()
+        self._thread = _Thread()
         self._padding = Padding()
         self._positional = list(inspect.signature(type(stack.module).forward).parameters)[1:]
         self._key = next(_KEYS)
@@ -69,11 +75,11 @@ class TransformersHook:
         follow_generation(model, self._padding, undo)
         for row, layer in enumerate(stack.layers):
             if layer.takes_ids:
-                override(layer.experts, "forward", partial(_keep_ids, self._routes, row), undo)
+                override(layer.experts, "forward", partial(_keep_ids, self._thread, row), undo)
             if layer.visible and layer.router is not None and layer.probe is not None:
-                override(layer.router, "forward", partial(_keep_logits, self._routes, row, layer.probe.position), undo)
+                override(layer.router, "forward", partial(_keep_logits, self._thread, row, layer.probe.position), undo)
                 if not layer.takes_ids:
-                    override(layer.router, "forward", partial(_keep_withheld_ids, self._routes, row, layer.probe), undo)
+                    override(layer.router, "forward", partial(_keep_withheld_ids, self._thread, row, layer.probe), undo)
 
     def _step(self, original: Method, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A copy of the model is not watched, and an exported graph has to run without moescope.
@@ -89,10 +95,10 @@ class TransformersHook:
             self.recorder.fail(error)
         if batch is None or not (step or compiling):
             return original(module, *args, **kwargs)
-        current, layers = self._routes, len(self.stack.layers)
+        current, layers = self._thread.routes, len(self.stack.layers)
         ids = current.ids = [None] * layers
         logits = current.logits = [None] * layers if step is None or step.sample else None
-        current.rows = step.sample.rows if step and step.sample and step.sample.rows.step > 1 else _ALL
+        current.rows = step.sample.rows if step and step.sample and step.sample.rows.step > 1 else None
         try:
             output = original(module, *args, **kwargs)
         finally:
@@ -148,9 +154,9 @@ def _counting_device(devices: set[torch.device]) -> torch.device:
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
-def _keep_ids(current: _ThreadRoutes, row: int, original: Method) -> Method:
+def _keep_ids(thread: _Thread, row: int, original: Method) -> Method:
     def forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        ids = current.ids
+        ids = thread.routes.ids
         if ids is not None:
             ids[row] = args[1] if len(args) > 1 else kwargs.get("top_k_index")
         return original(experts, *args, **kwargs)
@@ -158,12 +164,12 @@ def _keep_ids(current: _ThreadRoutes, row: int, original: Method) -> Method:
     return forward
 
 
-def _keep_withheld_ids(current: _ThreadRoutes, row: int, probe: Probe, original: Method) -> Method:
+def _keep_withheld_ids(thread: _Thread, row: int, probe: Probe, original: Method) -> Method:
     position, top_k = probe.position, probe.top_k  # A pickled wrapper must not hold a class of moescope's.
 
     def forward(router: nn.Module, *args: Any, **kwargs: Any) -> Any:
         outputs = original(router, *args, **kwargs)
-        ids = current.ids
+        ids = thread.routes.ids
         if ids is not None:
             ids[row] = outputs[position].detach().topk(top_k).indices
         return outputs
@@ -171,16 +177,17 @@ def _keep_withheld_ids(current: _ThreadRoutes, row: int, probe: Probe, original:
     return forward
 
 
-def _keep_logits(current: _ThreadRoutes, row: int, position: int, original: Method) -> Method:
+def _keep_logits(thread: _Thread, row: int, position: int, original: Method) -> Method:
     def forward(router: nn.Module, *args: Any, **kwargs: Any) -> Any:
         outputs = original(router, *args, **kwargs)
-        kept = current.logits
+        kept = thread.routes.logits
         if kept is not None:
             logits = outputs[position]
             if logits.ndim != 2:
                 logits = logits.reshape(-1, logits.shape[-1])
             # A copy of the few rows, since a view would keep a long prompt's logits alive in every layer.
-            kept[row] = logits if current.rows is _ALL else logits[current.rows].clone()
+            rows = thread.routes.rows
+            kept[row] = logits if rows is None else logits[rows].clone()
         return outputs
 
     return forward
