@@ -70,6 +70,16 @@ def test_small_steps_are_exact_without_their_padding_also_after_a_sampled_one(st
     assert state.totals.sampled.all()
 
 
+def test_a_layer_that_gives_logits_and_then_ids_counts_only_its_ids(staging):
+    step, ids = staging.begin(40), torch.arange(TOP_K).expand(40, -1)
+    staging.write_logits(0, LOGITS[:40])
+    staging.write(0, ids, LOGITS[:40])
+    staging.end(step, PREFILL, 40, 40)
+    staging._recorder.flush()
+    (state,) = published(staging._recorder.folder)
+    assert state.totals.counts[0].tolist() == [40] * TOP_K + [0] * (EXPERTS - TOP_K)
+
+
 def test_a_layer_that_writes_nothing_counts_nothing(staging):
     run(staging, 40)
     counts, state = run(staging, 40, rows=[1])

@@ -62,14 +62,15 @@ class Recomputation:
             alike[rule.scoring, rule.correction is None, rule.groups, rule.chosen_groups].append(row)
         rows = [row for group in alike.values() for row in group]
         self._groups = [[rules[row] for row in group] for group in alike.values()]
-        self._rows = torch.tensor(rows, device=device)
+        self._rows = torch.tensor(rows, device="cpu").to(device, non_blocking=True)  # It may be made between steps.
         # The last place of each layer takes every token that is not wanted.
         self._logits = torch.zeros(len(rows), SAMPLE_ROWS + 1, self._experts, dtype=torch.float32, device=device)
         self._buffers = dict(zip(rows, self._logits.unbind(), strict=True))
         self._numbers = torch.arange(max(max_tokens, SAMPLE_ROWS + 1), device=device)
         self._places = self._numbers.clamp(max=SAMPLE_ROWS)
         # Drawn once, so that the engine's own random numbers stay as they are.
-        self._chances = torch.rand(2 * SAMPLE_ROWS, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+        chances = torch.rand(2 * SAMPLE_ROWS, generator=torch.Generator().manual_seed(0), device="cpu")
+        self._chances = chances.to(device, non_blocking=True)
         self._sample: tuple[Tensor, Tensor] | None = None  # the tokens picked, and how many each stands for
         self._samples = 0
 

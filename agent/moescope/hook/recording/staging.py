@@ -112,7 +112,8 @@ class Staging:
             weight = step.sample.weight * stride / step.sample.rows.step
             step = Step(Sample(slice(start, min(tokens, start + padded), stride), weight), step.started)
         if self._recomputation:
-            known["recomputed"] = Counts(self._recomputation.count(tokens))
+            gave_no_ids = (self.ids[:, :tokens, 0] < 0).all(1, keepdim=True)  # A layer may give both; its ids count.
+            known["recomputed"] = Counts(self._recomputation.count(tokens) * gave_no_ids)
             if self._recomputation.is_sampling and (report := self._recorder.reports.recomputed):
                 self._recorder.reports.recomputed = Recomputed(report.layers, time.monotonic())
         self._recorder.end(step, phase, self.ids[:, :tokens], logits, **known)
