@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import torch
-from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
-from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_serving
 
-from moescope.hook.engines.sglang.layers import SglangLayer, describe, read_placement
+from moescope.hook.engines.sglang import seams
+from moescope.hook.engines.sglang.layers import SglangLayer, describe, ids_are_slots, read_digests, read_placement
 from moescope.hook.engines.sglang.ranks import OwnRows, SglangRank, label
-from moescope.hook.engines.sglang.steering import SglangSteering
+from moescope.hook.engines.sglang.rules import routing_rule
+from moescope.hook.engines.sglang.steering import FUSED, SglangSteering, refuse_everything
 from moescope.hook.facts import identify
+from moescope.hook.recording.recomputation import RoutingRule
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.recording.staging import Staging
 from moescope.routing.steps import DECODE, MIXED, PREFILL
 
-FUSED = (
-    "Their kernel keeps its choice of experts to itself, and watching never picks a slower one. To see them, serve "
+UNSEEN = (
+    "They choose their experts out of the hook's reach, or in a kernel whose rule it does not know. To see them, serve "
     "with `--moe-runner-backend flashinfer_trtllm_routed` or `triton`, and without a fused gate or megakernel."
 )
 CONTEXT_PARALLEL = "Prompts are not counted under context parallelism, since their tokens have no one owner."
@@ -30,99 +33,153 @@ _WARM_UP_TOKENS = 8
 class SglangHook:
     """Make it after the model is loaded and before any graph is captured. No method raises."""
 
-    def __init__(self, runner: Any, layers: list[SglangLayer]) -> None:
+    def __init__(self, runner: Any, layers: list[SglangLayer], absent: Mapping[str, str]) -> None:
+        """`absent` says why this release cannot have some of seams.PARTS."""
         self.runner = runner
         self.moved = True  # the experts, since the placement was last read
+        self.reloaded = runner.startup_weight_load is not None  # the weights, since their digests were taken
+        self.rows: OwnRows | None = None  # None if this rank owns no tokens
         self.steering: SglangSteering | None = None
         self._layers = layers
-        self._position = at = SglangRank.here()
+        self._position = at = SglangRank.here(runner)
         self._device = device = torch.empty(0, device=runner.device).device
-        model = describe(runner, layers)
-        identity = identify(model, "sglang", [device], label(), rank=at.rank, ranks=at.ranks, home=at.home)
-        placement = read_placement(model)
-        self._slots = placement.slots.shape[1] if placement else None
-        self._split_prompts = get_parallel().attn_cp_size > 1
-        remedy = CONTEXT_PARALLEL if self._split_prompts else FUSED
-        self.recorder = Recorder(identity, device, slots=self._slots, remedy=remedy)
-        self._rows: OwnRows | None = None
+        self._probe_prefix = seams.PROBE_PREFIX.target.value
+        self._warm_up: str | None = "" if seams.call(seams.SERVING).skip_server_warmup else None
+        self._split_prompts = seams.call(seams.PARALLEL).attn_cp_size > 1
+        self._rules: dict[int, RoutingRule] = {}
         runs = (list(run) for gap, run in groupby(range(len(layers)), lambda row: layers[row].gap) if gap)
         self._gapped = [slice(rows[0], rows[-1] + 1) for rows in runs]  # runs of layers with the same gaps in their ids
-        self._warm_up: str | None = "" if get_serving().skip_server_warmup else None
+        model, absent, self._slots = describe(runner, layers), dict(absent), None
+        try:
+            if "placement" not in absent and (placement := read_placement(model)):
+                self._slots = placement.slots.shape[1]
+        except Exception as error:
+            absent["placement"] = f"{type(error).__name__}: {error}"
+        # Where counts would be wrong without a part, there are none.
+        for part, needed in (("placement", ids_are_slots()), ("microbatches", seams.call(seams.OVERLAPS))):
+            if needed and part in absent:
+                raise LookupError(f"counting needs the {part} here, but {absent[part]}")
+        for row, layer in enumerate(layers):
+            layer.mark(row)
+        identity = identify(model, "sglang", [device], label(), rank=at.rank, ranks=at.ranks, home=at.home)
+        remedy = CONTEXT_PARALLEL if self._split_prompts else UNSEEN
+        self.recorder = Recorder(identity, device, slots=self._slots, remedy=remedy)
+        for part, why in absent.items():
+            self.recorder.without(part, why)
+        self._wants_logits = self._has("logits")
         with self.recorder.guard:
             self._follow_placement()
             if at.owns_tokens:
-                captured = get_exec().graph.cuda_graph_config.prefill.bs or ()
-                tokens = max(_GRAPH_TOKENS, get_schedule().chunked_prefill_size or 0, *captured)
-                self._staging = Staging(self.recorder, tokens, device)
-                self._rows = OwnRows(at, self._staging)
-                self.recorder.unseen([layer.number for layer in layers if layer.router is None], FUSED)
-            for row, layer in enumerate(layers):
-                if layer.router is not None:  # A draft model's routers get no mark.
-                    (layer.config or layer.router).moescope_row = row
-            self.steering = SglangSteering(runner, layers, self.recorder, device)
+                self._prepare_counting()
+        if self._has("steering"):
+            with self.recorder.optional("steering"):
+                self.steering = SglangSteering(runner, layers, self.recorder, at, device)
+        if self.steering is None:
+            refuse_everything(self.recorder)
 
-    def tap(self, row: int, ids: torch.Tensor, logits: torch.Tensor | None) -> None:
-        """It may run inside a graph."""
-        if self._rows is not None:
+    def tap(self, row: int, output: Any, *, logits: bool = True) -> None:
+        """`output` is a StandardTopKOutput. It may run inside a graph."""
+        if self.rows is not None:
             try:
-                self._rows.stage(row, ids, logits)
+                self.rows.stage(row, output.topk_ids, output.router_logits if logits and self._wants_logits else None)
             except Exception as error:
                 self.recorder.fail(error)
 
-    def replay(self, padded: int) -> None:
-        if self._rows is not None:
-            self._rows.replay(padded)
+    def tap_logits(self, row: int, logits: torch.Tensor) -> None:
+        """As `tap`, where the kernel is left to choose. If ids follow in the same pass, they count instead."""
+        if self.rows is not None and row in self._rules:
+            try:
+                self.rows.stage(row, None, logits)
+            except Exception as error:
+                self.recorder.fail(error)
+
+    def bypassed(self) -> None:
+        """A layer has chosen its experts without `select_experts`."""
+        if self.steering:
+            self.steering.refuse(FUSED)
 
     def admit(self, request: Any) -> None:
         """The server warms up with an ordinary request, which only its place and its shape give away."""
-        if self._warm_up is None and not request.rid.startswith(HEALTH_CHECK_RID_PREFIX):
-            sampling = request.sampling_params
-            self._warm_up = request.rid if (sampling.max_new_tokens, sampling.top_k) == (_WARM_UP_TOKENS, 1) else ""
+        if self._warm_up is None:
+            with self.recorder.optional("warm-up detection"):
+                if not request.rid.startswith(self._probe_prefix):
+                    shape = request.sampling_params.max_new_tokens, request.sampling_params.top_k
+                    self._warm_up = request.rid if shape == (_WARM_UP_TOKENS, 1) else ""
 
     def begin(self, batch: Any) -> tuple[Step, int, int, torch.Tensor | None] | None:
         """The step, its phase, its tokens and their ids, read before SGLang pads the ForwardBatch in place."""
         with self.recorder.guard:
             self._follow_placement()
-            mode, tokens = batch.forward_mode, batch.global_num_token_non_padded_cpu
-            if self._rows is None or mode.is_idle() or not tokens or self._only_probes(batch.rids):
+            self._follow_weights()
+            if self.rows is None:
                 return None
-            self._rows.begin()
+            self.rows.begin(batch)
+            mode, tokens = batch.forward_mode, seams.TOKENS.of(batch)
+            if mode.is_idle() or not tokens or self._only_probes(batch.rids):
+                return None
             staging = self._staging
             if tokens > staging.ids.shape[1]:  # Too long for any graph, so it can have buffers of its own.
-                staging = Staging(self.recorder, tokens, self._device)
+                staging = Staging(self.recorder, tokens, self._device, rules=self._rules)
             if (step := staging.begin(tokens, timed=self._position.leads)) is None:
                 return None
-            self._rows.staging = staging
-            phase = MIXED if mode.is_mixed() else DECODE if mode.is_decode() or mode.is_target_verify() else PREFILL
-            return (step, phase, tokens, batch.input_ids)
+            self.rows.staging = staging
+            return (step, self._phase(mode), tokens, batch.input_ids)
         return None
 
     def end(self, step: Step, phase: int, tokens: int, inputs: torch.Tensor | None) -> None:
         with self.recorder.guard:
-            assert self._rows is not None
-            staging, self._rows.staging = self._rows.staging, self._staging
-            share, counted, sampled = self._rows.end(tokens)
+            assert self.rows is not None
+            staging, self.rows.staging = self.rows.staging, self._staging
+            share, counted, sampled = self.rows.end(tokens)
             if self._split_prompts and phase != DECODE:
                 counted = sampled = 0
             for run in self._gapped:  # Here it takes a few kernels a step, rather than a few in every layer.
                 ids = staging.ids[run, :counted]
                 ids.copy_(self._layers[run.start].without_gaps(ids))
             inputs = None if inputs is None else inputs[share.start : share.stop]
-            staging.end(step, phase, counted, sampled, scheduled=len(share), inputs=inputs)
+            staging.end(step, phase, counted, sampled if self._wants_logits else 0, scheduled=len(share), inputs=inputs)
             self._follow_placement()
+
+    def _has(self, part: str) -> bool:
+        return part not in self.recorder.reports.unavailable
+
+    def _prepare_counting(self) -> None:
+        unseen = [layer.number for layer in self._layers if layer.router is None]
+        # A kernel sends a token to the slot that has its logit's number, so it cannot route among redundant experts.
+        if self._has("recomputation") and self._slots in (None, self.recorder.identity.model.experts):
+            with self.recorder.optional("recomputation"):
+                rules = {row: routing_rule(layer) for row, layer in enumerate(self._layers) if layer.routes_in_kernel}
+                self._rules = {row: rule for row, rule in rules.items() if rule}
+        captured = seams.call(seams.EXECUTION).graph.cuda_graph_config.prefill.bs or ()
+        tokens = max(_GRAPH_TOKENS, seams.call(seams.SCHEDULE).chunked_prefill_size or 0, *captured)
+        self._staging = Staging(self.recorder, tokens, self._device, rules=self._rules)
+        self.rows = OwnRows(self._position, self._staging)
+        self.recorder.unseen(unseen, UNSEEN)  # A layer without a rule may yet give ids, so it is named if it does not.
+
+    def _phase(self, mode: Any) -> int:
+        if not self._has("phase") or mode.is_mixed():
+            return MIXED
+        return DECODE if mode.is_decode() or mode.is_target_verify() else PREFILL
 
     def _only_probes(self, requests: list[str] | None) -> bool:
         """An idle server answers each health probe with the same token, which would look like a collapsed router."""
         return bool(requests) and all(
-            request == self._warm_up or request.startswith(HEALTH_CHECK_RID_PREFIX) for request in requests or ()
+            request == self._warm_up or request.startswith(self._probe_prefix) for request in requests or ()
         )
 
     def _follow_placement(self) -> None:
         """SGLang's balancer moves experts at the end of a pass, whose ids still follow the old placement."""
         if self.moved:
             self.moved = False
-            if (placement := read_placement(self.recorder.identity.model)) is None:
+            if not self._has("placement") or (placement := read_placement(self.recorder.identity.model)) is None:
                 return
             if placement.slots.shape[1] != self._slots:
                 raise RuntimeError("elastic scaling changed the number of expert slots; restart to watch again")
             self.recorder.place(placement)
+
+    def _follow_weights(self) -> None:
+        """Weights may come in hundreds of calls, so the routers are read once, before the first step that uses them."""
+        if self.reloaded:
+            self.reloaded = False
+            with self.recorder.optional("reload detection"):
+                self.recorder.relabel(replace(self.recorder.identity.model, digests=read_digests(self._layers)))

@@ -6,14 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
-from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.moe.hash_topk import HashTopK
-from sglang.srt.layers.moe.topk import TopK
-from sglang.srt.layers.moe.utils import has_per_rank_fused_shared_slots
-from sglang.srt.runtime_context import get_exec, get_parallel, get_serving
 from torch import Tensor, nn
 
+from moescope.hook.engines.sglang import seams
 from moescope.hook.engines.sharded import gate_digest, stated_parameters
 from moescope.hook.facts import model_label
 from moescope.hook.recording.entropy import LOG_SCORES
@@ -33,11 +28,27 @@ class SglangLayer:
         """The TopKConfig, which a layer that routes by a hash of the token lacks."""
         return getattr(self.router, "topk_config", None)
 
+    @property
+    def routes_in_kernel(self) -> bool:
+        """Its TopK leaves the choice to the experts' kernel."""
+        return self.config is not None and seams.output_format(self.router) != "STANDARD"
+
+    @cached_property
+    def shared_slots(self) -> int:
+        """The router's columns after the routed ones, for fused shared experts."""
+        return int(seams.SHARED_SLOTS.of(self.config or self.router)) if self.router else 0
+
     @cached_property
     def gap(self) -> int:
         """The ids that SGLang leaves after each GPU's routed slots, for fused shared experts."""
-        shared = (self.config or self.router).num_shared_topk_slots if self.router else 0
-        return int(shared) if has_per_rank_fused_shared_slots(shared) else 0
+        return self.shared_slots if seams.call(seams.SHARED_PER_RANK, self.shared_slots) else 0
+
+    def mark(self, row: int) -> None:
+        """Tells the wrappers that this router is watched. Those of a draft model get no mark."""
+        if self.config is not None:
+            self.config.moescope_row = row
+        elif self.router is not None and not self.router.enable_waterfill:  # Waterfill renumbers a hash's ids.
+            self.router.moescope_row = row
 
     def without_gaps(self, ids: Tensor) -> Tensor:
         """The ids as SGLang's placement numbers the slots. Negative ones stay negative."""
@@ -48,54 +59,72 @@ class SglangLayer:
 
 def find_layers(model: nn.Module) -> list[SglangLayer]:
     """This stage's routed layers, ascending."""
-    routers = {module.layer_id: module for module in model.modules() if isinstance(module, (TopK, HashTopK))}
+    kinds = tuple(seam.target.value for seam in (seams.ROUTER, seams.HASH_ROUTER) if seam.exists)
+    routers: dict[int, Any] = {module.layer_id: module for module in model.modules() if isinstance(module, kinds)}
     layers: dict[int, SglangLayer] = {}
     child: Any
     for block in model.modules():
         for child in block.children():
-            if isinstance(child, FusedMoE) and not child.is_draft:
+            if isinstance(child, seams.EXPERTS.target.value) and not seams.IS_DRAFT.of(child, False):
                 gate = getattr(block, "gate", None) or getattr(block, "router", None)
-                layer = SglangLayer(child.layer_id, child, routers.get(child.layer_id), gate)
+                # A router need not know its layer's number.
+                beside = next((other for other in block.children() if isinstance(other, kinds)), None)
+                layer = SglangLayer(child.layer_id, child, routers.get(child.layer_id, beside), gate)
                 layers.setdefault(layer.number, layer)  # A LoRA wrapper comes after the block that holds it.
     return [layers[number] for number in sorted(layers)]
 
 
 def describe(runner: Any, layers: list[SglangLayer]) -> Model:
     """`runner` is the ModelRunner."""
-    parallel, metadata = get_parallel(), get_global_expert_location_metadata()
-    experts = metadata.num_logical_experts if metadata else layers[0].experts._num_global_routed
+    parallel, moe = seams.call(seams.PARALLEL), layers[0].experts
+    experts = _logical_experts(moe)
     configs = [layer.config for layer in layers if layer.config]
     config = configs[0] if configs else None
-    moe = layers[0].experts
-    top_k = config.top_k - config.num_shared_topk_slots if config else int(moe.top_k - moe.num_fused_shared_experts)
-    loaded = getattr(runner, "startup_weight_load", None) is None
+    top_k = config.top_k - seams.SHARED_SLOTS.of(config) if config else int(moe.top_k - moe.num_fused_shared_experts)
     held = [layer.experts for layer in layers]
     routed = sum(experts * _expert_size(moe) for moe in held)
     shared = sum(moe.num_fused_shared_experts * _expert_size(moe) for moe in held)
     stage, stages = parallel.pp_rank, parallel.pp_size
     return Model(
-        model_label(get_serving().served_model_name or runner.model_config.model_path),
+        model_label(seams.call(seams.SERVING).served_model_name or runner.model_config.model_path),
         tuple(layer.number for layer in layers),
         experts,
         top_k,
-        digests=tuple(gate_digest(layer.gate) if loaded else "" for layer in layers),
+        digests=read_digests(layers) if runner.startup_weight_load is None else ("",) * len(layers),
         scoring=_scoring(config) if config else "softmax",
         corrected=any(map(_is_corrected, configs)),
         parameters=stated_parameters(runner.model, runner.model_config, held, stage, stages, routed, shared),
     )
 
 
+def read_digests(layers: list[SglangLayer]) -> tuple[str, ...]:
+    return tuple(gate_digest(layer.gate) for layer in layers)
+
+
+def ids_are_slots() -> bool:
+    """SGLang may keep an expert under another number than its own."""
+    moe = seams.call(seams.EXECUTION).moe
+    return moe.ep_dispatch_algorithm is not None or moe.ep_num_redundant_experts > 0
+
+
 def read_placement(model: Model) -> Placement | None:
     """From SGLang's copy on the host. None where one GPU, or every GPU, holds all experts under their own numbers."""
-    devices, metadata = get_parallel().moe_ep_size, get_global_expert_location_metadata()
-    if metadata is not None and (devices > 1 or get_exec().moe.ep_dispatch_algorithm is not None):
+    devices, metadata = seams.call(seams.PARALLEL).moe_ep_size, seams.call(seams.LOCATIONS)
+    if metadata is not None and (devices > 1 or ids_are_slots()):
         return Placement(metadata.physical_to_logical_map_cpu.numpy()[list(model.layers)], metadata.ep_size)
     return Placement.in_order(len(model.layers), model.experts, devices) if devices > 1 else None
 
 
+def _logical_experts(moe: Any) -> int:
+    if seams.LOCATIONS.exists and (metadata := seams.call(seams.LOCATIONS)):
+        return int(metadata.num_logical_experts)
+    paged = seams.RESIDENT.of(moe.quant_method, None) is not None  # Then the layer counts only its resident slots.
+    return int(moe.quant_method.num_experts if paged else moe._num_global_routed)
+
+
 def _expert_size(moe: Any) -> int:
     matrices = 3 if moe.moe_runner_config.is_gated else 2
-    return int(matrices * moe.hidden_size_unpadded * moe.intermediate_size_per_partition * moe.moe_tp_size)
+    return int(matrices * seams.HIDDEN_SIZE.of(moe) * moe.intermediate_size_per_partition * moe.moe_tp_size)
 
 
 def _scoring(config: Any) -> str:

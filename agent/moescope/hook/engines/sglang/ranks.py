@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from sglang.srt.layers import dp_attention
-from sglang.srt.layers.moe.utils import is_moe_input_scattered_across_dp_ranks
-from sglang.srt.model_executor import forward_context
-from sglang.srt.runtime_context import get_disagg, get_parallel
 
+from moescope.hook.engines.sglang import seams
 from moescope.hook.facts import engine_label
 from moescope.hook.recording.staging import Staging
+
+_REMEMBERED_FILLS = 64  # more than the passes of a draft model between two steps
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class SglangRank:
 
     rank: int  # over all data-parallel replicas
     ranks: int
+    replicas: int
+    groups: int  # attention groups in each replica
     shard: int
     shards: int
     gathered: bool
@@ -32,14 +36,15 @@ class SglangRank:
     home: int | None
 
     @classmethod
-    def here(cls) -> SglangRank:
-        parallel = get_parallel()
-        scattered = is_moe_input_scattered_across_dp_ranks()
+    def here(cls, runner: Any) -> SglangRank:
+        parallel, scattered = seams.call(seams.PARALLEL), seams.is_scattered()
         shard, shards = parallel.attn_tp_rank, parallel.attn_tp_size if scattered else 1
-        replica = parallel.dp_rank if parallel.dp_size > 1 else 0
+        replica, replicas = seams.replica(runner)
         return cls(
             rank=(replica * parallel.pp_size + parallel.pp_rank) * parallel.tp_size + parallel.tp_rank,
-            ranks=parallel.dp_size * parallel.pp_size * parallel.tp_size,
+            ranks=replicas * parallel.pp_size * parallel.tp_size,
+            replicas=replicas,
+            groups=parallel.attn_dp_size,
             shard=shard,
             shards=shards,
             gathered=parallel.attn_dp_size > 1 and not scattered,
@@ -51,7 +56,7 @@ class SglangRank:
 
 def label() -> str:
     """`sglang`, with its role if prefill and decode are apart, and the first machine's address if there are several."""
-    parallel, role = get_parallel(), get_disagg().disaggregation_mode
+    parallel, role = seams.call(seams.PARALLEL), seams.call(seams.DISAGGREGATION).disaggregation_mode
     name = "sglang" if role == "null" else f"sglang-{role}"
     return engine_label(f"{name}@{parallel.dist_init_addr.rpartition(':')[0]}" if parallel.nnodes > 1 else name)
 
@@ -59,27 +64,34 @@ def label() -> str:
 class OwnRows:
     """Stages a rank's own rows from row 0 on, and works out afterwards which of them were real.
 
-    `stage` may run inside a graph, where whatever it reads at capture must hold on every replay. It allocates nothing,
-    since SGLang routes inside a memory pool that must stay the same on all ranks.
+    `stage` may run inside a graph, where whatever it reads at capture must hold on every replay. With ids it allocates
+    nothing, since SGLang routes inside a memory pool that must stay the same on all ranks.
     """
 
     def __init__(self, position: SglangRank, staging: Staging) -> None:
         self.staging = staging
+        self.microbatch: tuple[int, int] | None = None  # the tokens in the layers now, under two-batch overlap
         self._position = position
+        self._slot = seams.group_slot()
+        self._fills: deque[tuple[weakref.ref[Any], int]] = deque(maxlen=_REMEMBERED_FILLS)
         self._padded = 0  # rows of this rank in the pass, where known
         self._first = 0  # those of the first microbatch, under two-batch overlap
         self._splits: dict[int, int] = {}  # the second by the first, for replays
 
-    def stage(self, row: int, ids: torch.Tensor, logits: torch.Tensor | None) -> None:
-        own = self._own(ids.shape[0]) if self._position.gathered else slice(0, ids.shape[0])
-        context = forward_context.get_forward_context() if forward_context.has_forward_context() else None
-        start, stop = (context and context.tbo_parent_token_range) or (0, None)
+    def stage(self, row: int, ids: torch.Tensor | None, logits: Any) -> None:
+        """Without ids, the routes are to be recomputed from the logits."""
+        rows = (logits if ids is None else ids).shape[0]
+        own = self._own(rows) if self._position.gathered else slice(0, rows)
+        start, stop = self.microbatch or (0, None)
         if stop is not None and self._position.shards == 1:  # Microbatches are padded to one length.
             own = slice(own.start, min(own.stop, own.start + stop - start))
         offset = self._first if start else 0
         # Only padding can lie beyond the buffer.
         own = slice(own.start, min(own.stop, own.start + self.staging.ids.shape[1] - offset))
-        self.staging.write(row, ids[own], None if logits is None else logits[own], offset, sampled=not start)
+        if ids is None:
+            self.staging.write_logits(row, logits[own], offset, sampled=not start)
+        else:
+            self.staging.write(row, ids[own], None if logits is None else logits[own], offset, sampled=not start)
         if not torch.compiler.is_compiling():
             rows = own.stop - own.start
             self._first = self._first if start else rows
@@ -87,13 +99,17 @@ class OwnRows:
             if start:
                 self._splits[offset + rows] = offset
 
-    def begin(self) -> None:
-        self._padded = self._first = 0
+    def fill(self, batch: Any, padded: int) -> None:
+        """A ForwardBatch has been copied into inputs of `padded` rows.
 
-    def replay(self, padded: int) -> None:
-        """A graph for a batch of `padded` rows is about to run."""
-        self._padded = padded // self._position.shards
-        self._first = self._splits.get(self._padded, self._padded)
+        That happens in its pass, except that speculative decoding does it beforehand, and for a draft model's too.
+        """
+        self._fills.append((weakref.ref(batch), padded))
+        self._expect(padded)
+
+    def begin(self, batch: Any) -> None:
+        self._expect(next((padded for filled, padded in reversed(self._fills) if filled() is batch), 0))
+        self._fills.clear()
 
     def end(self, tokens: int) -> tuple[range, int, int]:
         """For a batch of `tokens`: this rank's share, the staged rows to count, and those of the sampled write."""
@@ -103,9 +119,14 @@ class OwnRows:
         # Each microbatch is sharded apart, which leaves padding between them. SGLang has set its ids to -1.
         return share, padded if self._position.shards > 1 and first < padded else len(share), first
 
+    def _expect(self, padded: int) -> None:
+        self._padded = padded // self._position.shards
+        self._first = self._splits.get(self._padded, self._padded)
+
     def _own(self, rows: int) -> slice:
-        sizes = dp_attention.get_dp_global_num_tokens()
-        slot = dp_attention.dp_slot_in(sizes)
-        if dp_attention.is_dp_max_padding():  # Worked out from the tensor, so that compiled code fits any size.
+        groups = self._position.groups
+        sizes = seams.call(seams.GROUP_SIZES) or [rows // groups] * groups  # A capture need not set them.
+        slot = self._slot(sizes)
+        if seams.call(seams.PADS_GROUPS_ALIKE):  # Worked out from the tensor, so that compiled code fits any size.
             return slice(slot * (rows // len(sizes)), (slot + 1) * (rows // len(sizes)))
         return slice(sum(sizes[:slot]), sum(sizes[: slot + 1]))
