@@ -28,6 +28,8 @@ def signals_held() -> Iterator[Set[int]]:
     try:
         yield blocked
     finally:
+        while signal.sigtimedwait(_SIGNALS, 0):  # One that came too late must not replace the program's status.
+            pass
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 

@@ -210,6 +210,8 @@ def test_a_cached_model_follows_a_change_of_its_weights_as_a_plain_one_does(chan
     cache.remove()
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     assert type(down(model)) is torch.nn.Parameter
+    with pytest.raises(MoescopeError, match="detached"):
+        cache.resize(4)
 
 
 def test_reloaded_experts_leave_the_memory_again():

@@ -217,6 +217,8 @@ class ExpertCache:
             "the cache size", size, 1, self.maximum, " (raise the limit with cache_max or MOESCOPE_CACHE_MAX)"
         )
         with self._lock:
+            if self._removed:
+                raise MoescopeError("the model has been detached, so it has no cache to resize")
             if size == self.size:
                 return
             self._park()
