@@ -129,6 +129,8 @@ def serving(home, model, *arguments, folder=None, rig=NEWEST, **variables):
     )  # fmt: skip
     if EAGER[1] in arguments:
         variables["TORCHDYNAMO_DISABLE"] = 1  # vLLM would still compile parts of its sampler, for most of a minute.
+        if rig == OLDEST:  # In mode 0 it skips the warm-up, without which its later pipeline stages fail.
+            command[command.index(EAGER[1])] = '{"mode": 1}'
     with (
         process_group(command, log, environment(home, folder, rig, **variables)) as child,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as http,

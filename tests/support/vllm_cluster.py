@@ -175,6 +175,7 @@ class Worker:
             "data_parallel_size": cluster.replicas, "data_parallel_size_local": cluster.replicas, "nnodes": 1,
             "data_parallel_rank": rank // cluster.tensor, "distributed_executor_backend": "mp",
             "use_ubatching": cluster.microbatches, "num_ubatches": 2, "enable_elastic_ep": False,
+            "enable_eplb": bool(cluster.moves),
         }  # fmt: skip
         self.vllm_config = Fields(
             parallel_config=Fields(**parallel | cluster.parallel),

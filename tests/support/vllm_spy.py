@@ -1,5 +1,7 @@
 """A worker extension that runs inside vLLM. It counts the ids that the MoE kernels get, with no code of the hook's."""
 
+import os
+
 import torch
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -26,16 +28,34 @@ def _count(experts):
     return counts
 
 
+def _make_monolithic(layer):
+    """No monolithic kernel runs on this build. This one routes by the layer's own router, out of the hook's sight."""
+    method, router = layer.routed_experts.quant_method, layer.router
+    counts, route = torch.zeros(layer.moe_config.num_experts, dtype=torch.int64), type(router)._compute_routing
+
+    class Monolithic(type(method)):
+        is_monolithic = True
+
+        def apply_monolithic(self, layer, x, router_logits, input_ids=None):
+            weights, ids = route(router, x, router_logits, None)
+            counts.scatter_add_(0, ids.flatten().long(), torch.ones_like(ids.flatten().long()))
+            return self.apply(layer, x, weights, ids, None, None)
+
+    method.__class__ = Monolithic
+    return counts
+
+
 def _init_and_spy(wrapper, init_device=WorkerWrapperBase.init_device):
     init_device(wrapper)
-    worker, load_model = wrapper.worker, wrapper.worker.load_model
+    worker, load_model = wrapper.worker, wrapper.worker.model_runner.load_model
 
     def load_and_spy(*args, **kwargs):
         load_model(*args, **kwargs)
         layers = [module for module in worker.get_model().modules() if hasattr(module, "routed_experts")]
-        worker.spied = {layer.layer_id: _count(layer.routed_experts) for layer in layers}
+        spy = _make_monolithic if os.environ.get("SPY_MONOLITHIC") else lambda layer: _count(layer.routed_experts)
+        worker.spied = {layer.layer_id: spy(layer) for layer in layers}
 
-    worker.load_model = load_and_spy
+    worker.model_runner.load_model = load_and_spy
 
 
 # Before 0.33, vLLM calls no method of an extension at the start.

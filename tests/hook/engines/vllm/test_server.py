@@ -193,3 +193,12 @@ def test_a_grouped_sigmoid_router_with_shared_experts_after_a_dense_layer(home, 
         assert published(run.folder)[0].identity.model.layers == (1, 2, 3)
         refused = rebalance(run.folder, "--tau", 2)
         assert refused.returncode == 2 and "MOESCOPE_STEERING=1" in refused.stderr
+
+
+@pytest.mark.slow
+def test_a_compiled_monolithic_kernel_is_recomputed(home, model, unwatched, rig):
+    # With a cache of its own, since the spy is no part of its key.
+    with watched(home, model, rig=rig, SPY_MONOLITHIC=1, VLLM_CACHE_ROOT=home / "monolithic") as run:
+        assert_exact(run)
+        assert run.outputs == unwatched
+        assert published(run.folder)[0].reports.recomputed.layers == (0, 1, 2, 3)

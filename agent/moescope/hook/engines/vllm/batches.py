@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,16 +21,17 @@ class Rows(NamedTuple):
 
 
 class V2Batches:
-    def __init__(self, runner: Any) -> None:
-        self._runner = runner
+    def __init__(self, runner: Any, may_microbatch: bool) -> None:
+        self._runner, self._may_microbatch = runner, may_microbatch
 
     def rows(self, scheduled: int) -> Rows | None:
         """None if the language model did not run."""
         if (state := self._runner.execute_model_state) is None:
             return None
         batch = state.input_batch
-        # Adaptive verification runs fewer tokens than were scheduled. Microbatches each have their own metadata.
-        return Rows(batch.num_tokens, batch.num_tokens_after_padding, state.attn_metadata is None, batch.input_ids)
+        microbatched = self._may_microbatch and state.attn_metadata is None  # Each microbatch then had its own.
+        # Adaptive verification runs fewer tokens than were scheduled.
+        return Rows(batch.num_tokens, batch.num_tokens_after_padding, microbatched, batch.input_ids)
 
     def phase(self) -> int:
         return _phase(self._runner.execute_model_state.input_batch.is_prefilling_np)
@@ -60,7 +62,8 @@ class V1Batches:
         return _phase(batch.num_computed_tokens_cpu[: batch.num_reqs] < batch.num_prompt_tokens[: batch.num_reqs])
 
     def _note_context(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        self._context = self._get_context()
+        with suppress(AssertionError):  # Outside a step there is none.
+            self._context = self._get_context()
         return original(*args, **kwargs)
 
 

@@ -59,13 +59,13 @@ class VllmHook:
         with recorder.guard:
             self._hook_layers(config, worker.device)
             runner = worker.model_runner
-            self._batches = V1Batches(runner) if seams.is_v1(runner) else V2Batches(runner)
+            self._batches = V1Batches(runner) if seams.is_v1(runner) else V2Batches(runner, parallel.use_ubatching)
             intercept(worker, seams.WARM_UP.target.name, self._warm_up_unrecorded)
             override(runner, seams.EXECUTE.target.name, self._recorded)
         with recorder.optional("placement"):
             # Elastic scaling changes the devices under a running engine, so its placement is not followed.
             if len(runners) == len(layers) and not parallel.enable_elastic_ep:
-                follow_placement(runners, getattr(worker.model_runner, "eplb_state", None), recorder)
+                follow_placement(runners, worker.model_runner.eplb_state if parallel.enable_eplb else None, recorder)
         with recorder.optional("reloads"):
             for seam in seams.RELOADS:
                 intercept(worker, seam.target.name, self._reload_then_relabel)
@@ -77,16 +77,16 @@ class VllmHook:
         taps: list[Tap | None] = [None] * len(layers)
         rules: dict[int, RoutingRule] = {}
         if position.owns_tokens:
+            most = max(config.scheduler_config.max_num_batched_tokens, compilation.max_cudagraph_capture_size or 0)
             if self._parallel.prefill_context_parallel_size > 1:
                 recorder.unseen([layer.number for layer in layers], CONTEXT_PARALLEL)
+                self._staging = Staging(recorder, most, device, replayed=replayed)
             else:
                 rules = self._find_rules()
                 self._report_unseen(rules)
-            most = max(config.scheduler_config.max_num_batched_tokens, compilation.max_cudagraph_capture_size or 0)
-            self._staging = staging = Staging(recorder, most, device, replayed=replayed, rules=rules)
-            if self._parallel.prefill_context_parallel_size == 1:
-                rows = range(len(layers))
-                taps = [make_tap(staging, row, position, self._parallel, recorder.fail, row in rules) for row in rows]
+                self._staging = Staging(recorder, most, device, replayed=replayed, rules=rules)
+                for row in range(len(layers)):
+                    taps[row] = make_tap(self._staging, row, position, self._parallel, recorder.fail, row in rules)
         if not all(map(is_opaque, layers)):
             # Part of the key of vLLM's compile cache, so that a graph with other taps, or none, is never reused.
             key = repr((moescope.__version__, armed(), slow_kernels()))
@@ -166,7 +166,7 @@ class VllmHook:
                 return
             tokens = rows.tokens
             sampled = own = self._position.share(rows.padded)
-            if rows.microbatched and self._parallel.use_ubatching:
+            if rows.microbatched:
                 sampled = self._position.share(rows.padded // self._parallel.num_ubatches)
             own = range(own.start, min(own.stop, tokens))
             inputs = rows.inputs[own.start : own.stop]

@@ -105,7 +105,7 @@ PLACEMENT = (
     _reads(f"{_EPLB}:EplbState", "model_states"),
     _reads(f"{_EPLB}:EplbModelState", "model physical_to_logical_map"),
     _reads("vllm.model_executor.models.interfaces:MixtureOfExperts", "moe_layers"),
-    _reads("vllm.config:ParallelConfig", "enable_elastic_ep"),
+    _reads("vllm.config:ParallelConfig", "enable_elastic_ep enable_eplb"),
     _reads(f"{MOE}.runner.moe_runner:MoERunner", "expert_placement_strategy"),
     _reads(f"{MOE}.config:FusedMoEConfig", "num_experts"),
 )
