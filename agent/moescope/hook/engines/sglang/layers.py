@@ -119,7 +119,7 @@ def _logical_experts(moe: Any) -> int:
     if seams.LOCATIONS.exists and (metadata := seams.call(seams.LOCATIONS)):
         return int(metadata.num_logical_experts)
     paged = seams.RESIDENT.of(moe.quant_method, None) is not None  # Then the layer counts only its resident slots.
-    return int(moe.quant_method.num_experts if paged else moe._num_global_routed)
+    return int(seams.PAGED_EXPERTS.of(moe.quant_method) if paged else moe._num_global_routed)
 
 
 def _expert_size(moe: Any) -> int:

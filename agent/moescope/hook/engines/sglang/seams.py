@@ -37,6 +37,7 @@ _CONFIG = "layers.moe.topk:TopKConfig"
 _HASHED = "layers.moe.hash_topk:HashTopK"
 _LOCATIONS = "eplb.expert_location:ExpertLocationMetadata"
 _PARALLEL = "arg_groups.fields.parallel:Parallel"
+_PAGED = "layers.moe.paged_experts.method:PagedExpertsMoEMethod"
 _STAGE = "batch_overlap.operations:_StageExecutor"
 _RECEIVER = "managers.scheduler_components.request_receiver:SchedulerRequestReceiver"
 
@@ -160,7 +161,8 @@ HIDDEN_SIZE = Field(_EXPERTS, "hidden_size_unpadded", "hidden_size")
 IS_DRAFT = Field(_EXPERTS, "is_draft")
 OWN_BACKEND = Field(_CONFIG, "runner_backend")
 RANKS = Field(_RUNNER, "ps")
-RESIDENT = Field("layers.moe.paged_experts.method:PagedExpertsMoEMethod", "num_resident")
+RESIDENT = Field(_PAGED, "num_resident")
+PAGED_EXPERTS = Field(_PAGED, "num_experts")
 MXFP4_METHOD = Field(
     "layers.quantization.mxfp4_flashinfer_trtllm_moe:Mxfp4FlashinferTrtllmMoEMethod", "_bypassed_routing_method"
 )
@@ -210,6 +212,14 @@ def output_format(router: Any) -> str:
     if name.endswith("_trtllm") or (name == "flashinfer_mxfp4" and not router.is_fp4_experts):
         return "BYPASSED"
     return "TRITON_KERNEL" if name == "triton_kernel" else "STANDARD"
+
+
+def finish_logits(logits: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """On ROCm `select_experts` may be left to sum the logits. This does that, and returns its keywords without them."""
+    if (partials := kwargs.get("router_logits_partials")) is None:
+        return kwargs
+    call(REDUCE_PARTIALS, partials, logits)
+    return kwargs | {"router_logits_partials": None}
 
 
 def without_shared_experts(config: Any) -> Any:

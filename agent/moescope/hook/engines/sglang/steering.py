@@ -103,9 +103,7 @@ class SglangSteering:
         target, tempered = seams.SELECT.target, None
         try:
             logits = target.argument("router_logits", args, kwargs)
-            if (partials := kwargs.get("router_logits_partials")) is not None:
-                seams.call(seams.REDUCE_PARTIALS, partials, logits)
-                kwargs = kwargs | {"router_logits_partials": None}
+            kwargs = seams.finish_logits(logits, kwargs)
             tempered, biased = steering.shape(row, logits)
             args, kwargs = target.replaced("router_logits", biased, args, kwargs)
         except Exception as error:  # Ranks that route the same tokens have the same shapes, so they all stop together.
