@@ -141,3 +141,11 @@ def test_a_persons_change_interrupts_a_verification(ranks):
     loop.until(lambda: loop.journal("applied"))
     loop.do(tau=2)
     assert "interrupted" in loop.journal("rolled_back")[0]
+
+
+def test_a_dry_run_is_refused_where_the_hook_has_no_logits(folder):
+    loop = Ranks(folder, [(0, 1)])
+    loop.recorders[0].without("logits", "its batches have changed")
+    loop.tick()
+    with pytest.raises(MoescopeError, match="its batches have changed"):
+        loop.ask(tau=2, dry_run=True)

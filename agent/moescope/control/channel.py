@@ -53,7 +53,8 @@ class Channel:
     def refusal(self, action: str) -> str:
         """Why the engine cannot do the action or a "dry_run", or else nothing."""
         refusals = (report.refusals.get(action) for report in self.reports.values())
-        return self.unreachable or next(filter(None, refusals), "")
+        without_logits = (rank.reports.unavailable.get("logits") for rank in self.ranks if action == "dry_run")
+        return self.unreachable or next(filter(None, (*refusals, *without_logits)), "")
 
     def require(self, actions: Sequence[str]) -> None:
         for action in actions:
