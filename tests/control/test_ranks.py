@@ -147,5 +147,5 @@ def test_a_dry_run_is_refused_where_the_hook_has_no_logits(folder):
     loop = Ranks(folder, [(0, 1)])
     loop.recorders[0].without("logits", "its batches have changed")
     loop.tick()
-    with pytest.raises(MoescopeError, match="its batches have changed"):
-        loop.ask(tau=2, dry_run=True)
+    job = loop.do(tau=2, dry_run=True)
+    assert job.state == "failed" and "its batches have changed" in job.error
