@@ -9,18 +9,34 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import pytest
 
 from tests.support.agent import eventually
 from tests.support.models import tiny_model
-from tests.support.rigs import ROOT, in_rig, plugin_path, process_group
+from tests.support.rigs import RIGS, ROOT, in_rig, plugin_path, process_group
 
 NAME = "served"
+RELEASES = ["0.5.18", "0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1"]
+NEWEST, OLDER = RELEASES[-1], [pytest.param(release, marks=pytest.mark.slow) for release in RELEASES[:-1]]
+ON_A_CPU = (
+    "--served-model-name", NAME, "--host", "127.0.0.1", "--device", "cpu", "--attention-backend", "torch_native",
+    "--dtype", "float32", "--max-total-tokens", 4096, "--max-running-requests", 16, "--chunked-prefill-size", 64,
+    "--skip-tokenizer-init", "--grammar-backend", "none",
+)  # fmt: skip
 
 
-def tiny_checkpoint(path, family="qwen3_moe"):
+def in_release(release, *command):
+    """As `in_rig`. Only the newest release's rig is ever required."""
+    rig = "sglang" if release == NEWEST else f"sglang-{release}"
+    if release != NEWEST and not (RIGS / rig / f"ready-{release}").exists():
+        pytest.skip(f"no rig of SGLang {release}; build it with tests/rigs/sglang {RIGS / rig} {release}")
+    return in_rig(rig, *command)
+
+
+def tiny_checkpoint(path, family="qwen3_moe", seed=0):
     """Saves a model of 4 layers with 8 experts. SGLang's balancer can move those of the default family."""
     sizes = {"hidden_size": 64, "head_dim": 16, "moe_intermediate_size": 64, "num_hidden_layers": 4}
-    model = tiny_model(family, **sizes, norm_topk_prob=True)
+    model = tiny_model(family, seed, **sizes, norm_topk_prob=True)
     model.save_pretrained(path)
     return model
 
@@ -41,11 +57,11 @@ class Server:
     log: Path
     pid: int
 
-    def complete(self, prompt, tokens=6):
+    def complete(self, prompt, tokens=6, **options):
         """Greedy. The new tokens, their log-probabilities, and how many of the prompt's came from the prefix cache."""
         sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
         answer = self.http.post(
-            "/generate", json={"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+            "/generate", json={"input_ids": prompt, "sampling_params": sampling, "return_logprob": True} | options
         )
         assert answer.is_success, answer.text
         meta = answer.json()["meta_info"]
@@ -77,15 +93,15 @@ def environment(home, folder=None, **variables):
 
 
 @contextlib.contextmanager
-def launched(home, model, *arguments, folder=None, **variables):
+def launched(home, model, *arguments, folder=None, release=NEWEST, **variables):
     """Yields a function that waits for the server, since the nodes of one engine have to start together."""
     port, log = free_ports(), home / "sglang.log"
-    command = in_rig(
-        "sglang", "python", "-m", "sglang.launch_server", "--model-path", model, "--served-model-name", NAME,
-        "--host", "127.0.0.1", "--port", port, "--device", "cpu", "--attention-backend", "torch_native",
-        "--dtype", "float32", "--max-total-tokens", 4096, "--max-running-requests", 16, "--chunked-prefill-size", 64,
-        "--skip-tokenizer-init", "--grammar-backend", "none", "--sleep-on-idle", *arguments,
-    )  # fmt: skip
+    launch = ["python", "-m", "sglang.launch_server", "--model-path", model, "--port", port, "--sleep-on-idle"]
+    command = in_release(release, *launch, *ON_A_CPU, *arguments)
+    if release != NEWEST:  # It wants exactly one entry for each tensor-parallel rank.
+        ranks = arguments[arguments.index("--tp-size") + 1] if "--tp-size" in arguments else 1
+        variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * ranks)
+        command.append("--disable-overlap-schedule")  # Otherwise each request is routed for one token more.
     if {"--ep-size", "--attn-dp-size"} & set(arguments):
         variables["SGLANG_PLUGINS"] = "moescope,experts"
     with (

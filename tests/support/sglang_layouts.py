@@ -5,35 +5,40 @@ the model runner, the experts and the CUDA graph are stand-ins.
 """
 
 import contextlib
+import dataclasses
+import functools
 import json
 import os
 import sys
 import traceback
+import unittest
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import sglang.srt.managers.scheduler  # noqa: F401 (as in a scheduler's process)
 import torch
-from sglang.srt.configs.shared_experts import SharedExpertsConfig
-from sglang.srt.layers.dp_attention import set_dp_buffer_len
+from sglang.srt.batch_overlap.operations import execute_overlapped_operations
+from sglang.srt.layers.dp_attention import DpPaddingMode, set_dp_buffer_len
 from sglang.srt.layers.moe import topk
-from sglang.srt.layers.moe.utils import MoeA2ABackend
+from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend, RoutingMethodType
 from sglang.srt.model_executor.cuda_graph_buffer_registry import CudaGraphBufferRegistry
 from sglang.srt.model_executor.cuda_graph_config import default_cuda_graph_config
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.models.llama4 import Llama4MoE
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import get_context, get_flags, get_parallel
+from sglang.srt.runtime_context import get_context, get_exec, get_flags, get_parallel
+from torch.nn.functional import pad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moescope.exchange.decoding import decode_state
 from moescope.exchange.frames import read_frame
 from moescope.exchange.tuning import TuningUpdate
-from moescope.hook.engines.sglang import plugin
+from moescope.hook.engines.sglang import plugin, seams
 from moescope.hook.engines.sglang.hook import SglangHook
-from moescope.hook.engines.sglang.layers import SglangLayer
+from moescope.hook.engines.sglang.layers import SglangLayer, find_layers
 from moescope.routing.tuning import Tuning
 
 EXPERTS, TOP_K = 8, 2
@@ -41,6 +46,8 @@ CONFIG = SimpleNamespace(
     model_path="tiny", hf_text_config=SimpleNamespace(num_experts=8, num_experts_per_tok=2, num_hidden_layers=2)
 )
 REAL = torch.randn(9000, EXPERTS, generator=torch.Generator().manual_seed(0))
+CORRECTION = torch.linspace(-0.2, 0.2, EXPERTS)
+OLDER = not hasattr(topk.TopK, "bind_runner_backend")  # than 0.5.23
 
 
 class Capture(TorchDispatchMode):
@@ -63,21 +70,64 @@ class Capture(TorchDispatchMode):
                 memory.copy_(value)
 
 
+def route_as_on_a_gpu(hidden_states, gating_output, topk, renormalize):
+    """For the older releases, whose router for CPUs knows neither padding nor fused shared experts."""
+    scores, ids = gating_output.topk(TOP_K)
+    shared = (0, topk - TOP_K)
+    return pad(scores.softmax(-1), shared, value=1), pad(ids.int(), shared, value=EXPERTS)
+
+
+def mask_as_on_a_gpu(finish, *, topk_ids, num_token_non_padded, **known):
+    ids, *others = finish(topk_ids=topk_ids, **known)
+    if num_token_non_padded is not None:
+        ids = ids.masked_fill(torch.arange(len(ids))[:, None] >= num_token_non_padded, -1)
+    return ids, *others
+
+
+def new_router(number, shared=0, draft=False, method=None, top_k=TOP_K, **options):
+    """A TopK, made as the models of the installed release make it."""
+    if OLDER:
+        if not seams.call(seams.ALL_TO_ALL).is_none():
+            options["custom_routing_function"] = route_as_on_a_gpu
+        return topk.TopK(top_k + shared, layer_id=number, num_fused_shared_experts=shared, **options)
+    layout = {"shared_experts": seams.SHARED_LAYOUT.target.value(num_fused_shared_experts=shared)} if shared else {}
+    router = topk.TopK(top_k, layer_id=number, is_draft=draft, **layout, **options)
+    router.bind_runner_backend(seams.call(seams.BACKEND), routing_method_type=method)
+    return router
+
+
+def new_batch(tokens, mode=ForwardMode.DECODE, **fields):
+    required = dict.fromkeys(("req_pool_indices", "seq_lens", "out_cache_loc", "seq_lens_sum"))
+    batch = ForwardBatch(forward_mode=mode, batch_size=tokens, input_ids=torch.arange(tokens), rids=["a"], **required)
+    vars(batch).update({name: tokens for name in seams.TOKENS.names if hasattr(batch, name)} | fields)
+    return batch
+
+
+def fill(batch, padded):
+    """As a graph runner does before a replay."""
+    sizes = {"raw_bs": batch.batch_size, "padded_bs": padded, "raw_num_tokens": batch.batch_size}
+    registry = CudaGraphBufferRegistry(device=torch.device("cpu"), max_bs=padded, max_num_tokens=padded)
+    registry.fill_from(batch, **sizes, padded_num_tokens=padded)
+
+
 class Rank:
     """Two layers, of which the second sees the first one's logits reversed."""
 
-    def __init__(self, tensor=1, shared=0):
-        layout = SharedExpertsConfig(num_fused_shared_experts=shared)
-        self.routers = [topk.TopK(TOP_K, layer_id=n, is_draft=False, shared_experts=layout) for n in (3, 4)]
+    def __init__(self, tensor=1, shared=0, method=None, moe=(), absent=(), **options):
+        """`options` are the routers', and `moe` holds attributes of their experts."""
+        self.routers = [new_router(number, shared, method=method, **options) for number in (3, 4)]
         experts = torch.nn.Module()
         vars(experts).update(
             _num_global_routed=EXPERTS, _num_local_routed=EXPERTS // tensor, num_fused_shared_experts=shared,
-            hidden_size_unpadded=4, intermediate_size_per_partition=4, moe_tp_size=1,
-            moe_runner_config=SimpleNamespace(is_gated=True),
+            hidden_size=4, intermediate_size_per_partition=4, moe_tp_size=1, quant_method=None,
+            moe_runner_config=SimpleNamespace(is_gated=True), routing_method_type=method,
         )  # fmt: skip
-        self.runner = SimpleNamespace(device="cpu", model=experts, model_config=CONFIG, forward_pass_id=0)
+        vars(experts).update(moe)
+        self.runner = SimpleNamespace(
+            device="cpu", model=experts, model_config=CONFIG, forward_pass_id=0, startup_weight_load=None
+        )
         layers = [SglangLayer(router.layer_id, experts, router, None) for router in self.routers]
-        self.hook = plugin._hook = SglangHook(self.runner, layers)
+        self.hook = plugin._hook = SglangHook(self.runner, layers, dict(absent))
 
     def layers(self, logits, real=None):
         first, second = self.routers
@@ -86,26 +136,25 @@ class Rank:
             second.forward_native(logits, -logits, num_token_non_padded=real).topk_weights,
         )
 
-    def step(self, tokens, model, padded=None):
+    def fused(self, logits):
+        """Each layer's TopKOutput on a GPU."""
+        return [router.forward_cuda(logits, own) for router, own in zip(self.routers, (logits, -logits), strict=True)]
+
+    def step(self, tokens, model, padded=None, batch=None):
         """With `padded`, as a graph runner does it."""
 
         def forward(runner, batch):
             if padded:
-                sizes = {"raw_bs": tokens, "padded_bs": padded, "raw_num_tokens": tokens, "padded_num_tokens": padded}
-                registry = CudaGraphBufferRegistry(device=torch.device("cpu"), max_bs=padded, max_num_tokens=padded)
-                registry.fill_from(batch, **sizes)
+                fill(batch, padded)
             return model()
 
-        mode = ForwardMode.DECODE if tokens else ForwardMode.IDLE
-        batch = SimpleNamespace(
-            forward_mode=mode, global_num_token_non_padded_cpu=tokens, rids=["a"], input_ids=torch.arange(tokens)
-        )
+        batch = batch or new_batch(tokens, ForwardMode.DECODE if tokens else ForwardMode.IDLE)
         return plugin._forward(forward, self.runner, batch)
 
-    def graph(self, *inputs):
+    def graph(self, *inputs, model=None):
         inputs = [tensor.clone() for tensor in inputs]
         with Capture() as capture:
-            outputs = self.layers(*inputs)
+            outputs = (model or self.layers)(*inputs)
 
         def replay(*values):
             for tensor, value in zip(inputs, values, strict=True):
@@ -125,14 +174,17 @@ def published(recorder):
 
 
 @contextlib.contextmanager
-def ranked(rank=0, tensor=1, data=1, all_to_all=False):
-    attention = tensor // data
+def ranked(rank=0, tensor=1, data=1, all_to_all=False, backend="auto", experts=None):
+    attention, experts = tensor // data, experts or tensor
     place = {
-        "tp_rank": rank, "tp_size": tensor, "pp_rank": 0, "attn_cp_rank": 0, "attn_dp_size": data, "num_dp_ranks": data,
-        "attn_dp_rank": rank // attention, "attn_tp_size": attention, "attn_tp_rank": rank % attention,
-        "moe_ep_size": tensor, "moe_ep_rank": rank, "moe_tp_size": 1, "moe_tp_rank": 0,
+        "tp_rank": rank, "tp_size": tensor, "pp_rank": 0, "pp_size": 1, "attn_cp_rank": 0, "attn_cp_size": 1,
+        "attn_dp_size": data, "attn_dp_rank": rank // attention, "attn_tp_size": attention,
+        "attn_tp_rank": rank % attention, "moe_ep_size": experts, "moe_ep_rank": rank % experts,
+        "moe_tp_size": tensor // experts, "moe_tp_rank": 0,
     }  # fmt: skip
+    place |= {"num_dp_ranks": data} if hasattr(get_parallel(), "num_dp_ranks") else {}
     get_flags().moe.a2a_backend = MoeA2ABackend.DEEPEP if all_to_all else MoeA2ABackend.NONE
+    get_flags().moe.runner_backend = MoeRunnerBackend(backend)
     with get_parallel().override(**place):
         yield
 
@@ -197,7 +249,7 @@ def all_to_all_shards_add_up_without_their_fused_shared_expert():
 def gathered_batches_count_once_and_an_idle_group_counts_nothing():
     batches, states = (REAL[:5], REAL[:0], REAL[5:12]), []
     for number in range(6):
-        with ranked(number, 6, 3), get_parallel().override(moe_ep_size=1, moe_ep_rank=0, moe_tp_size=6):
+        with ranked(number, 6, 3, experts=1):
             rank, own = Rank(), len(batches[number // 2])
             set_dp_buffer_len(24, 8, True, [8] * 3)
             rows = torch.cat([padded(batch, 8) for batch in batches])
@@ -217,15 +269,52 @@ def two_microbatches_make_one_step():
             with ranked(number, tensor, all_to_all=True):
                 rank, size = Rank(tensor), 8 // tensor
 
-                def overlapped(rank=rank, number=number, size=size):
-                    for start, stop in ((0, 5), (5, 12)):
-                        with forward_context(ForwardContext(None, tbo_parent_token_range=(start, stop))):
-                            real = torch.tensor(stop - start - number * size).clamp(0, size)
-                            rank.layers(padded(REAL[start:stop], 8).split(size)[number], real)
+                def layers(state, forward_batch, rank=rank, number=number, size=size):
+                    start, stop = forward_batch.tbo_parent_token_range
+                    real = torch.tensor(stop - start - number * size).clamp(0, size)
+                    rank.layers(padded(REAL[start:stop], 8).split(size)[number], real)
 
-                rank.step(12, overlapped)
+                halves = [
+                    {"forward_batch": new_batch(8, tbo_parent_token_range=span, dp_padding_mode=DpPaddingMode.MAX_LEN)}
+                    for span in ((0, 5), (5, 12))
+                ]
+                with forward_context(ForwardContext(None)):
+                    rank.step(12, lambda halves=halves: execute_overlapped_operations(halves, [[layers]] * 2, [0, 0]))
                 states.append(rank.state())
         expect(states, REAL[:12])
+
+
+def verification_keeps_the_padded_size_that_it_was_given_before_its_pass():
+    states = []
+    for number in range(8):
+        with ranked(number, 8, all_to_all=True):
+            rank, shard = Rank(8), padded(REAL[:132], 160).chunk(8)[number]
+            graph, batch = rank.graph(shard * 0), new_batch(132, ForwardMode.TARGET_VERIFY)
+            fill(new_batch(33), 40)  # a draft model's, as is the last
+            fill(batch, 160)
+            fill(new_batch(132, ForwardMode.TARGET_VERIFY), 192)
+            rank.step(132, lambda graph=graph, shard=shard: graph(shard), batch=batch)
+            states.append(rank.state())
+    expect(states, REAL[:132])
+
+
+def a_router_that_has_no_number_belongs_to_the_experts_beside_it():
+    blocks = torch.nn.ModuleList()
+    for number in range(2):
+        experts = object.__new__(seams.EXPERTS.target.value)
+        torch.nn.Module.__init__(experts)
+        experts.layer_id = number
+        with ranked():
+            blocks.append(torch.nn.ModuleDict({"experts": experts, "topk": new_router(None)}))
+    assert [layer.router for layer in find_layers(blocks)] == [block.topk for block in blocks]
+
+
+def paged_experts_count_beyond_their_resident_slots():
+    with ranked():
+        paged = SimpleNamespace(num_experts=EXPERTS, num_resident=3)
+        rank = Rank(moe={"quant_method": paged, "_num_global_routed": 3, "_num_local_routed": 3})
+        rank.step(40, lambda: rank.layers(REAL[:40]))
+        expect([rank.state()], REAL[:40])
 
 
 def a_batch_larger_than_the_buffers_is_counted_whole():
@@ -240,7 +329,7 @@ def a_batch_larger_than_the_buffers_is_counted_whole():
 def a_draft_router_is_ignored_and_a_precomputed_choice_counts():
     with ranked():
         rank = Rank()
-        draft = topk.TopK(TOP_K, layer_id=3, is_draft=True)
+        draft = new_router(3, draft=True)
 
         def model():
             rank.routers[0].forward_native(REAL[:9], REAL[:9])
@@ -252,20 +341,97 @@ def a_draft_router_is_ignored_and_a_precomputed_choice_counts():
         assert expect([rank.state()], REAL[:9]).sampled.tolist() == [9, 0]
 
 
-def a_fused_kernel_stays_in_use_and_shows_in_the_coverage():
-    with ranked():
+def own_choice(rank, logits):
+    """[L, E] by SGLang's own router. A copy of a config has no mark, so the hook does not see this."""
+    configs = [dataclasses.replace(router.topk_config, torch_native=True) for router in rank.routers]
+    ids = [topk.select_experts(x, x, config).topk_ids for x, config in zip((logits, -logits), configs, strict=True)]
+    return [np.bincount(each.flatten(), minlength=EXPERTS) for each in ids]
+
+
+def recomputed(backend="flashinfer_trtllm", **options):
+    """Eager passes and replays of bypassed layers must give SGLang's own choice. Random logits have no ties."""
+    with ranked(backend=backend):
+        rank = Rank(**options)
+        graph = rank.graph(padded(REAL[:0], 64), model=rank.fused)
+        outputs = rank.step(300, lambda: rank.fused(REAL[:300]))
+        rank.step(50, lambda: graph(padded(REAL[300:350], 64)), 64)
+        assert not any(hasattr(output, "topk_ids") for output in outputs)
+        expected, state = own_choice(rank, REAL[:350]), rank.state()
+    np.testing.assert_array_equal(state.totals.counts, expected)
+    assert state.reports.recomputed.layers == (3, 4) and not state.reports.unseen and state.totals.entropy.all()
+    return state.totals.counts
+
+
+def bypassed_softmax_routing_is_recomputed():
+    recomputed(method=RoutingMethodType.Renormalize)
+
+
+def bypassed_sigmoid_routing_is_recomputed_with_its_correction_and_its_groups():
+    options = {"method": RoutingMethodType.DeepSeekV3, "use_grouped_topk": True, "correction_bias": CORRECTION}
+    ungrouped = recomputed(**options, num_expert_group=1, topk_group=1)
+    grouped = recomputed(**options, num_expert_group=4, topk_group=2, top_k=3)
+    assert (ungrouped != recomputed(method=RoutingMethodType.Renormalize)).any()
+    assert (grouped != recomputed(**options, num_expert_group=1, topk_group=1, top_k=3)).any()
+
+
+def bypassed_routing_of_gpt_oss_and_llama_4_is_recomputed():
+    recomputed("flashinfer_mxfp4")
+    with torch.compiler.set_stance("force_eager"):
+        own = {"custom_routing_function": Llama4MoE.custom_routing_function, "renormalize": False}
+        recomputed(method=RoutingMethodType.Llama4, top_k=1, **own)
+
+
+def routing_by_triton_kernels_is_recomputed_in_the_releases_that_have_it():
+    if hasattr(topk, "TritonKernelTopKOutput"):
+        with mock.patch.object(topk, "routing", return_value=[None] * 5, create=True):  # It needs a GPU.
+            recomputed("triton_kernel")
+    else:
+        assert set(topk.TopKOutputFormat.__members__) == {"STANDARD", "BYPASSED", "PACKED"}
+
+
+def bypassed_layers_compile_and_count_only_their_own_group():
+    with ranked(1, 2, 2, backend="flashinfer_mxfp4", experts=1):
         rank = Rank()
-        rank.routers[1].topk_config.output_format = topk.TopKOutputFormat.BYPASSED
+        set_dp_buffer_len(32, 16, True, [16, 16])
+        compiled = torch.compile(rank.fused, fullgraph=True, dynamic=True, backend="aot_eager")
+        rank.step(11, lambda: compiled(torch.cat([REAL[100:116], padded(REAL[:11], 16)])), 16)
+        expect([rank.state()], REAL[:11])
 
-        def model():
-            rank.routers[0].forward_native(REAL[:9], REAL[:9])
-            return rank.routers[1].forward_cuda(REAL[:9], REAL[:9])
 
-        assert isinstance(rank.step(9, model), topk.BypassedTopKOutput)
+def a_bypassed_batch_larger_than_the_buffers_is_sampled():
+    with ranked(backend="flashinfer_mxfp4"):
+        rank = Rank()
+        rank.step(9000, lambda: rank.fused(REAL))
+        expected, state = own_choice(rank, REAL), rank.state()
+    assert state.totals.tokens.tolist() == [9000, 9000] and state.reports.recomputed.sampled_at
+    error = (0.25 * 0.75 / 512) ** 0.5  # of a share of a quarter, in a sample of 512
+    np.testing.assert_allclose(state.totals.counts / 9000, np.divide(expected, 9000), atol=4 * error)
+
+
+def a_bypassed_output_that_is_made_standard_counts_once():
+    with ranked(backend="flashinfer_mxfp4"):
+        rank = Rank()
+        rank.routers[0].topk_config.torch_native = True
+        rank.step(9, lambda: rank.fused(REAL[:9])[0].to_standard())
+        expect([rank.state()], REAL[:9])
+
+
+def a_kernel_whose_rule_is_not_known_stays_in_use_and_shows_in_the_coverage():
+    with ranked(backend="flashinfer_mxfp4"):
+        rank = Rank(correction_bias=CORRECTION)
+        assert isinstance(rank.step(9, lambda: rank.fused(REAL[:9]))[0], topk.BypassedTopKOutput)
         rank.state()
         state = rank.state()
-    assert (state.totals.tokens.tolist(), state.totals.scheduled.tolist()) == ([9, 0], [9, 9])
-    assert state.reports.unseen.layers == (4,) and "--moe-runner-backend" in state.reports.unseen.remedy
+    assert (state.totals.tokens.tolist(), state.totals.scheduled.tolist()) == ([0, 0], [9, 9])
+    assert state.reports.unseen.layers == (3, 4) and "--moe-runner-backend" in state.reports.unseen.remedy
+    assert not state.reports.recomputed
+
+
+def without_the_placement_slots_are_never_counted_as_experts():
+    with ranked(), get_exec().moe.override(ep_dispatch_algorithm="static"):
+        assert Rank().hook.recorder.reports.error is None
+        with unittest.TestCase().assertRaisesRegex(LookupError, "needs the placement here, but it has moved"):
+            Rank(absent={"placement": "it has moved"})
 
 
 def an_error_stops_the_recording_and_not_the_engine():
@@ -277,12 +443,17 @@ def an_error_stops_the_recording_and_not_the_engine():
         assert rank.state().reports.error
 
 
-def armed(number):
+def armed(number, data=1, all_to_all=True, shared=1, **options):
     """One of two ranks."""
-    if not torch.distributed.is_initialized():
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    with ranked(number, 2, all_to_all=True), mock.patch.dict(os.environ, MOESCOPE_STEERING="1"):
-        return Rank(2, shared=1)
+    with ranked(number, 2, data, all_to_all, **options), mock.patch.dict(os.environ, MOESCOPE_STEERING="1"):
+        return Rank(2, shared=shared)
+
+
+def started(**options):
+    ranks = [armed(number, shared=0, **options) for number in range(2)]
+    for rank in ranks:
+        rank.hook.steering.start(0)
+    return ranks
 
 
 def steering_waits_for_every_rank_and_then_reaches_a_graph_that_was_captured_neutral():
@@ -305,24 +476,49 @@ def steering_waits_for_every_rank_and_then_reaches_a_graph_that_was_captured_neu
     assert torch.equal(first[:, TOP_K:], plain[0][:, TOP_K:]) and torch.equal(second, plain[1])
 
 
-def an_unknown_version_shows_as_no_coverage():
-    plugin.HOOKS["renamed.Away.method"] = None
-    plugin._hook, runner = None, SimpleNamespace(model_config=CONFIG)
-    assert plugin._initialize(lambda runner: "loaded", runner) == "loaded"
-    assert plugin._forward(lambda runner, batch: "ran", runner, SimpleNamespace(input_ids=range(7))) == "ran"
-    state = published(plugin._unwatched.recorder)
-    assert (state.totals.tokens.tolist(), state.totals.scheduled.tolist()) == ([0, 0], [7, 7])
-    assert "renamed.Away.method" in state.reports.unseen.remedy
+def steering_that_fails_in_mid_run_is_undone_and_refused_while_counting_goes_on():
+    rank = started()[1]
+    with ranked(1, 2, all_to_all=True):
+        graph = rank.graph(REAL[:8])
+        plain = [weights.clone() for weights in graph(REAL[:8])]
+        rank.hook.steering.apply(TuningUpdate("1", Tuning((3,), np.array([0.5]))))
+        assert rank.state().reports.steering.actions == ("tau",) and not torch.equal(graph(REAL[:8])[0], plain[0])
+        with mock.patch.object(rank.hook.steering._steering, "shape", side_effect=TypeError("odd logits")):
+            rank.layers(REAL[:8])
+        rank.hook.steering.outgoing()
+        assert all(map(torch.equal, rank.step(16, lambda: graph(REAL[:8]), 16), plain))
+    reports = (state := rank.state()).reports
+    assert not reports.steering.actions and not reports.error and state.totals.tokens.tolist() == [8, 8]
+    assert "odd logits" in reports.steering.refusals["tau"] == reports.unavailable["steering"] == reports.steering.error
+
+
+def steering_is_refused_for_a_kernel_that_routes():
+    reports = started(backend="flashinfer_mxfp4")[0].state().reports
+    assert "fused kernel" in reports.steering.refusals["tau"] and "dry_run" not in reports.steering.refusals
+
+
+def attention_groups_without_a_common_broadcast_steer_alone_unless_they_route_each_others_tokens():
+    local = {"enable_dp_attention_local_control_broadcast": True, "cuda_graph_config": default_cuda_graph_config()}
+    with get_context().override_server_args(device="cpu", **local):
+        for rank in started(data=2):
+            report = rank.state().reports.steering
+            assert report.reads_schedule and "tau" not in report.refusals
+        for rank in started(data=2, all_to_all=False):
+            assert "same step" in rank.state().reports.steering.refusals["tau"]
 
 
 if __name__ == "__main__":
     load_plugins()
+    if OLDER:
+        topk._post_process_topk_ids = functools.partial(mask_as_on_a_gpu, topk._post_process_topk_ids)
     failures = {}
     for name in sys.argv[1:]:
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
         try:
             with get_context().override_server_args(device="cpu", cuda_graph_config=default_cuda_graph_config()):
                 globals()[name]()
             failures[name] = ""
         except Exception:
             failures[name] = traceback.format_exc()
+        torch.distributed.destroy_process_group()
     print(json.dumps(failures))

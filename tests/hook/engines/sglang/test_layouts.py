@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from moescope.exchange.folder import Folder
-from tests.support.rigs import ROOT, in_rig
-from tests.support.sglang import environment
+from tests.support.rigs import ROOT
+from tests.support.sglang import NEWEST, OLDER, environment, in_release
 
 pytestmark = pytest.mark.rig
 
@@ -16,11 +16,12 @@ SCRIPT = ROOT / "tests/support/sglang_layouts.py"
 CASES = re.findall(r"^def (\w+)\(\):", SCRIPT.read_text(), re.MULTILINE)
 
 
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
+@pytest.fixture(scope="module", params=[NEWEST, *OLDER])
+def failures(request, tmp_path_factory):
     home = tmp_path_factory.mktemp("layouts")
     env = environment(home, Folder(home / "exchange"), TORCH_COMPILE_DISABLE=0)
-    run = subprocess.run(in_rig("sglang", "python", "-P", SCRIPT, *CASES), env=env, capture_output=True, text=True)
+    command = in_release(request.param, "python", "-P", SCRIPT, *CASES)
+    run = subprocess.run(command, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-6000:]
     return json.loads(run.stdout.splitlines()[-1])
 

@@ -16,12 +16,13 @@ from moescope.hook.engines.transformers.layers import find_layers
 from moescope.routing.tuning import Tuning
 from tests.support.agent import MOESCOPE, eventually, running_agent
 from tests.support.models import published
-from tests.support.sglang import NAME, free_ports, launched, tiny_checkpoint
+from tests.support.sglang import NAME, NEWEST, OLDER, free_ports, launched, tiny_checkpoint
 from tests.support.vllm import prompts, reference_counts
 
 pytestmark = pytest.mark.rig
 
 LAYERS = (0, 1, 2, 3)
+ADMIN_KEY = "for-reloads"
 # One is longer than a chunk of prefill. No two start alike, so nothing comes from the prefix cache.
 PROMPTS = [[first, *rest] for first, rest in enumerate(prompts([4, 17, 90, 33]), 20)]
 
@@ -38,7 +39,7 @@ def balanced(checkpoint, tmp_path_factory):
     home = tmp_path_factory.mktemp("balanced")
     folder = Folder(home / "exchange")
     arguments = ["--tp-size", 2, "--ep-size", 2, "--ep-num-redundant-experts", 4, "--enable-eplb"]
-    arguments += ["--eplb-rebalance-num-iterations", 16]
+    arguments += ["--eplb-rebalance-num-iterations", 16, "--admin-api-key", ADMIN_KEY]
     with launched(home, checkpoint[0], *arguments, folder=folder, MOESCOPE_STEERING=1) as wait:
         yield wait(), folder
 
@@ -62,6 +63,14 @@ def order(folder, tuning, trial=None):
         return all(answer.orders == name for answer in found) and found
 
     return eventually(answers)
+
+
+def rebalance(server, folder, *change):
+    """Runs the command, with the traffic that its measurements need."""
+    with subprocess.Popen([Path(sys.executable).with_name("rebalance"), "--dir", folder.root, *change]) as run:
+        while run.poll() is None:
+            server.complete(prompts([200], time.monotonic_ns())[0], 1)
+    return run.returncode
 
 
 def steered_logprobs(model, prompt, output, tau, bias):
@@ -99,6 +108,17 @@ def test_counts_are_exact_while_the_balancer_moves_experts(balanced, checkpoint)
     assert all(set(row) == set(range(8)) for row in first.placement.slots)
 
 
+def test_the_fingerprint_follows_a_reload_of_the_weights(balanced, checkpoint, tmp_path):
+    server, folder = balanced
+    other, admin = tiny_checkpoint(tmp_path, seed=1), {"Authorization": f"Bearer {ADMIN_KEY}"}
+    for path, model in ((tmp_path, other), checkpoint):
+        answer = server.http.post("/update_weights_from_disk", json={"model_path": str(path)}, headers=admin)
+        assert answer.is_success, answer.text
+        server.complete(PROMPTS[0], 1)
+        wanted = [find_layers(model).model.fingerprint] * 2
+        eventually(lambda wanted=wanted: [state.identity.model.fingerprint for state in published(folder)] == wanted)
+
+
 def test_the_model_is_described_as_in_transformers(balanced, checkpoint):
     ours, theirs = published(balanced[1])[0].identity.model, find_layers(checkpoint[1]).model
     assert (ours.name, ours.layers, ours.experts, ours.top_k) == (NAME, LAYERS, 8, 2)
@@ -112,7 +132,7 @@ def test_both_ranks_steer_from_the_same_step_and_a_reset_restores_the_outputs(ba
     assert logprobs == pytest.approx(steered_logprobs(checkpoint[1], prompt, before, 1, 0), abs=1e-3)
 
     first, second = order(folder, Tuning(LAYERS, np.full(4, 0.5, np.float32), np.tile(bias, (4, 1))))
-    assert first == second and first.actions == ("tau", "bias")
+    assert (first.digest, first.step) == (second.digest, second.step) and first.actions == ("tau", "bias")
     output, steered, cached = server.complete(prompt)
     assert cached == 0
     assert steered == pytest.approx(steered_logprobs(checkpoint[1], prompt, output, 0.5, torch.tensor(bias)), abs=1e-3)
@@ -135,40 +155,56 @@ def test_a_dry_run_changes_nothing_and_predicts_the_entropy(balanced):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_outputs_are_bit_identical_to_those_without_the_plugin(checkpoint, tmp_path, folder):
-    answers = []
-    for variables in ({}, {"folder": folder}, {"folder": folder, "MOESCOPE_STEERING": 1}):
-        with launched(tmp_path, checkpoint[0], **variables) as wait:
+@pytest.mark.parametrize("release", [NEWEST, *OLDER])
+def test_counts_are_exact_and_outputs_bit_identical_to_those_without_the_plugin(checkpoint, tmp_path, folder, release):
+    answers, armed = [], Folder(tmp_path / "armed")
+    for variables in ({}, {"folder": folder}, {"folder": armed, "MOESCOPE_STEERING": 1}):
+        with launched(tmp_path, checkpoint[0], release=release, **variables) as wait:
             answers.append([wait().complete(prompt) for prompt in PROMPTS])
-        assert folder.root.exists() == bool(variables)
+            assert folder.root.exists() == bool(variables)
+            if own := variables.get("folder"):
+                expected = reference_counts(checkpoint[1], PROMPTS, [output for output, _, _ in answers[0]])
+                eventually(lambda own=own, expected=expected: np.array_equal(counted(own), expected))
+                (state,) = published(own)
+                assert (state.identity.version, state.reports.unavailable) == (release, {})
+                assert state.identity.model.parameters == find_layers(checkpoint[1]).model.parameters
     assert answers[0] == answers[1] == answers[2]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("arguments", "refusal"),
-    [
-        (["--pp-size", 2], ""),
-        (["--dp-size", 2], "data parallelism"),
-        (["--tp-size", 2, "--attn-dp-size", 2], "data parallelism"),
-    ],
-    ids=["pipeline", "replicas", "attention"],
-)
-def test_ranks_add_up_and_steer_together_or_refuse(checkpoint, tmp_path, folder, arguments, refusal):
-    with launched(tmp_path, checkpoint[0], *arguments, folder=folder, MOESCOPE_STEERING=1) as wait:
+@pytest.mark.parametrize("release", [NEWEST, *OLDER])
+@pytest.mark.parametrize("layout", ["pipeline", "replicas", "attention"])
+def test_ranks_add_up_and_all_follow_the_command_and_its_reset(checkpoint, tmp_path, folder, layout, release):
+    if layout == "attention" and release != NEWEST:
+        pytest.skip("older releases may not run attention DP on a CPU; 0.5.18 asks for pinned memory")
+    groups = ["--tp-size", 2, "--attn-dp-size", 2]
+    flags = {"pipeline": ["--pp-size", 2], "replicas": ["--dp-size", 2], "attention": groups}
+    targets = [{}] if layout == "pipeline" else [{"routed_dp_rank": 0}, {"routed_dp_rank": 1}]
+    with (
+        running_agent(folder) as agent,
+        launched(tmp_path, checkpoint[0], *flags[layout], folder=folder, release=release, MOESCOPE_STEERING=1) as wait,
+    ):
         server = wait()
         expected = reference_counts(checkpoint[1], PROMPTS, server.complete_all(PROMPTS))
-        eventually(lambda: np.array_equal(counted(folder), expected))
+        eventually(lambda: np.array_equal(agent.counts(), expected))
         assert sorted((s.identity.rank, s.identity.ranks) for s in published(folder)) == [(0, 2), (1, 2)]
         assert all(state.totals.counts.any() for state in published(folder))
 
-        first, second = order(folder, Tuning(LAYERS, np.full(4, 0.5, np.float32)))
-        assert refusal in first.error and first.error == second.error
-        assert first.actions == second.actions == (() if refusal else ("tau",))
         prompt = [50, *prompts([24], seed=1)[0]]
-        output, logprobs, _ = server.complete(prompt)
-        tau = 1 if refusal else 0.5
-        assert logprobs == pytest.approx(steered_logprobs(checkpoint[1], prompt, output, tau, 0), abs=1e-3)
+        before = [server.complete(prompt, **target) for target in targets]
+        assert rebalance(server, folder, "--tau", "0.5") == 0
+        first, second = (state.reports.steering for state in published(folder))
+        assert first.actions == second.actions == ("tau",)
+        assert first.reads_schedule + second.reads_schedule == (2 if layout == "replicas" else 1)
+        assert layout != "attention" or first.step == second.step
+        for target, (_, plain, _) in zip(targets, before, strict=True):
+            output, logprobs, cached = server.complete(prompt, **target)
+            assert logprobs == pytest.approx(steered_logprobs(checkpoint[1], prompt, output, 0.5, 0), abs=1e-3)
+            assert logprobs != pytest.approx(plain, abs=1e-2) and not cached
+
+        assert rebalance(server, folder, "--reset") == 0
+        for target, (output, logprobs, _) in zip(targets, before, strict=True):
+            assert server.complete(prompt, **target)[:2] == (output, pytest.approx(logprobs, abs=1e-4))
 
 
 @pytest.mark.slow
@@ -215,8 +251,5 @@ def test_the_commands_work_on_a_grouped_sigmoid_router_with_dense_layers_and_sha
 
         before = server.complete(PROMPTS[1])[1]
         for change, same in ((["--tau", "0.5"], False), (["--reset"], True)):
-            with subprocess.Popen([Path(sys.executable).with_name("rebalance"), "--dir", folder.root, *change]) as run:
-                while run.poll() is None:
-                    server.complete(prompts([200], time.monotonic_ns())[0], 1)
-            assert run.returncode == 0
+            assert rebalance(server, folder, *change) == 0
             assert (server.complete(PROMPTS[1])[1] == pytest.approx(before, abs=1e-4)) == same
