@@ -8,6 +8,7 @@ import torch
 
 from moescope.errors import MoescopeError
 from moescope.exchange.tuning import ScheduleReader
+from moescope.hook.recording.counting import Counts
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.steering.router import Steering
 from moescope.hook.steering.tuner import Tuner
@@ -54,7 +55,7 @@ class Ranks(Loop):
                 loads = torch.nn.functional.one_hot(ids, 8).sum((1, 2))
                 dropped = (loads - int(self.capacity * 128)).clamp_min(0).sum(1)
                 if step := recorder.begin(512):
-                    recorder.end(step, PREFILL, ids, logits[:, step.sample.rows], dropped=dropped)
+                    recorder.end(step, PREFILL, Counts(loads, dropped), logits[:, step.sample.rows])
             self.tick()
 
 
