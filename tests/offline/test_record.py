@@ -42,7 +42,19 @@ def test_a_trace_holds_the_experts_that_the_model_chose_and_no_text(tmp_path, fa
         for ids in ([6, 7, 6, 7, 6], [3, 5, 6, 4]):
             model(torch.tensor([ids]))
     with np.load(out) as trace:
-        assert set(trace) == {"version", "num_experts", "layer_ids", "model", "ids", "entropy", "first"}
+        assert set(trace) == {
+            "version",
+            "num_experts",
+            "layer_ids",
+            "model",
+            "ids",
+            "entropy",
+            "first",
+            "next_token_loss",
+            "input_digest",
+        }
+        assert trace["version"] == 1
+        assert np.flatnonzero(trace["next_token_loss"] == -1).tolist() == [4, 8]
         assert trace["layer_ids"].tolist() == layers
         assert trace["ids"].tolist() == torch.stack([torch.cat(calls[layer]) for layer in layers], 1).tolist()
         assert trace["first"].tolist() == [1, 1, 0, 0, 0, 1, 1, 0, 1]
@@ -73,6 +85,46 @@ def test_an_answer_is_recorded_after_its_prompt():
     model, prompt = tiny_model(), [5, 9, 7]
     whole = model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0].tolist()
     assert np.sort(Tracer(model).routes(prompt, 6).ids).tolist() == np.sort(Tracer(model).routes(whole).ids).tolist()
+
+
+def record(tmp_path, checkpoint, text):
+    prompts, out = tmp_path / "prompts.txt", tmp_path / f"{checkpoint}.npz"
+    prompts.write_text(text)
+    result = moescope("record", "--model", tmp_path / checkpoint, "--prompts", prompts, "-o", out, "--device", "cpu")
+    assert result.status == 0, result.err
+    return out
+
+
+def test_the_input_digest_follows_the_tokens_and_their_prompts_and_not_the_model(tmp_path):
+    saved_model(tmp_path / "a", "granitemoe")
+    saved_model(tmp_path / "b", "mixtral")
+    texts = "user merger\ntomorrow", "user\nmerger tomorrow", "tomorrow\nuser merger", "user user\ntomorrow"
+    digests = [open_routing(record(tmp_path, "a", text)).input_digest for text in texts]
+    assert len(set(digests)) == len(texts)
+    assert open_routing(record(tmp_path, "b", texts[0])).input_digest == digests[0]
+
+
+def test_a_head_that_gives_nan_fails_the_gate_though_no_router_sees_it(tmp_path):
+    model = saved_model(tmp_path / "model", "mixtral")
+    model.lm_head.weight.data[9, 0] = torch.nan
+    model.save_pretrained(tmp_path / "model")
+    result = moescope("report", record(tmp_path, "model", "user merger tomorrow"), "--fail-on", "critical")
+    assert (result.status, result.err) == (1, "Failed on model_broken\n")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_checkpoint_without_a_head_has_a_loss_only_if_its_embeddings_are_the_head(tmp_path, tied):
+    saved_model(tmp_path / "model", "mixtral")
+    tiny_model("mixtral", tie_word_embeddings=tied).model.save_pretrained(tmp_path / "model")
+    trace = open_routing(record(tmp_path, "model", "user merger tomorrow"))
+    assert (trace.tokens, trace.loss is not None) == (3, tied)
+
+
+def test_a_chat_template_gets_the_same_date_every_day(tmp_path):
+    saved_model(tmp_path, "mixtral")
+    _, tokenizer = load_pretrained(str(tmp_path), device="cpu")
+    tokenizer.chat_template = "{{ 'merger' if strftime_now('%Y-%m-%d') == '2025-01-01' else 'tomorrow' }}"
+    assert encode(tokenizer, [{"role": "user", "content": ""}], 9) == [WORDS.index("merger")]
 
 
 def test_what_cannot_be_recorded_gets_one_line(tmp_path, folder):

@@ -54,14 +54,16 @@ def _trace(out: Path, name: str, source: Path, max_tokens: int, new_tokens: int,
 
     from moescope.formats import write_trace
     from moescope.formats.prompts import read_prompts
-    from moescope.offline.pretrained import encode, load_pretrained
+    from moescope.offline.pretrained import encode, load_checkpoint
 
     prompts = read_prompts(source)
-    model, tokenizer = load_pretrained(name, dtype, device)
+    model, tokenizer, has_head = load_checkpoint(name, dtype, device)
 
     from moescope.offline.record import Tracer  # Only now is torch known to be there.
 
-    tracer = Tracer(model)
+    tracer = Tracer(model, with_loss=has_head)
+    if not tracer.has_loss:
+        typer.echo("The checkpoint has no language-model head, so the trace will hold no loss.", err=True)
     inputs = [ids for prompt in prompts if (ids := encode(tokenizer, prompt, max_tokens))]
     if not inputs:
         raise MoescopeError("the model's tokenizer finds no token in the prompts")

@@ -25,6 +25,9 @@ def command(
     require_verdict: Annotated[
         bool, Option("--require-verdict", help="Exit with 1 if there are too few tokens to judge.")
     ] = False,
+    require_perplexity: Annotated[
+        bool, Option("--require-perplexity", help="Exit with 1 if perplexity cannot be judged against --baseline.")
+    ] = False,
     profile: Annotated[str | None, Option(help="adaptive or fixed, as for the agent.")] = None,
     config: Annotated[
         Path | None, Option(envvar="MOESCOPE_CONFIG", help="The agent's settings file, for its thresholds.")
@@ -42,6 +45,8 @@ def command(
 
     if html and html.exists() and any(path and path.exists() and html.samefile(path) for path in (file, baseline)):
         raise MoescopeError("--html would overwrite the input; name another file")
+    if require_perplexity and not baseline:
+        raise MoescopeError("--require-perplexity needs a --baseline to compare with")
     settings = load_settings({"profile": profile}, config)
     devices = devices or settings.what_if_devices or None
     options = ScanOptions(settings.profile, settings.conditions, settings.capacity_factor, step_tokens, devices)
@@ -66,6 +71,11 @@ def command(
     if failed := [held["condition"] for held in document["conditions"] if held["severity"] in severe]:
         typer.echo(f"Failed on {', '.join(failed)}", err=True)
         raise typer.Exit(1)
+    if (undecided := document.get("perplexity", {}).get("undecided")) and (fail_on or require_perplexity):
+        hint = "" if require_perplexity else ". --require-perplexity makes that a failure"
+        typer.echo(f"Perplexity cannot be judged: {undecided}{hint}", err=True)
+        if require_perplexity:
+            raise typer.Exit(1)
     if not document["judged"] and (fail_on or require_verdict):
         hint = "record more" if require_verdict else "--require-verdict makes that a failure"
         typer.echo(f"Too few tokens to judge; {hint}", err=True)

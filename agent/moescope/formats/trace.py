@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import shutil
 import tempfile
@@ -22,9 +23,11 @@ from moescope.routing.model import MAX_LAYERS, MAX_TOP_K, Model
 from moescope.routing.steps import MIXED, Array, Steps
 from moescope.routing.tally import Tally
 
-VERSION = 1
+VERSION = 1  # A new optional array needs no new version, since readers skip the arrays that they do not know.
+NO_LOSS = -1  # Not NaN, which is what a broken model gives.
 CHUNK_IDS = 1 << 18  # counted at once: few enough to stay in the CPU's cache
 _BATCH_CELLS = 1 << 20  # counts in a batch of steps
+_DIGEST_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Routes:
     ids: Array  # [T, L, k], -1 for no route
     entropy: Array | None = None  # [T, L] in nats; NaN where the logits were not finite
     first: Array | None = None  # [T] see routing.variety
+    next_token_loss: Array | None = None  # [T] in nats, or NO_LOSS; read back with `Trace.losses`
+    prompt_digest: bytes | None = None  # of the token ids of the prompt that these tokens begin with
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,10 @@ class Trace:
     columns: tuple[int, ...] | None = None  # of `ids`, one for each of the model's layers; None for all, in order
     assumed: frozenset[str] = frozenset()
     stepwise: bool = True
+    loss: Stored | None = None
+    input_digest: bytes | None = (
+        None  # equal where two traces were made on the same prompts, split into the same tokens
+    )
 
     @property
     def tokens(self) -> int:
@@ -82,6 +91,23 @@ class Trace:
         with blaming(self.ids.path), ExitStack() as stack:
             readers = [part and stack.enter_context(part.rows()) for part in (self.ids, self.entropy, self.first)]
             yield following
+
+    def losses(self, chunk: int = CHUNK_IDS) -> Iterator[Array]:
+        """The losses of the tokens that have one, in order. Each array but the last holds `chunk` of them."""
+        if self.loss is None:
+            return
+        held = np.empty(0)
+        with blaming(self.loss.path), self.loss.rows() as read:
+            for start in range(0, self.tokens, chunk):
+                values = read(min(chunk, self.tokens - start))
+                held = np.concatenate([held, values[values != NO_LOSS]])
+                if (held < 0).any():
+                    raise MoescopeError(f"next_token_loss must not be negative (but for {NO_LOSS}, for no loss)")
+                if len(held) >= chunk:
+                    yield held[:chunk]
+                    held = held[chunk:]
+        if len(held):
+            yield held
 
 
 class _Counter:
@@ -179,7 +205,16 @@ def read(path: Path) -> Trace:
         _per_token(path, "entropy", (tokens, layers), "f") if "entropy" in names else None,
         _per_token(path, "first", (tokens,), "b") if "first" in names else None,
         None if numbers == sorted(numbers) else tuple(np.argsort(numbers).tolist()),
+        loss=_per_token(path, "next_token_loss", (tokens,), "f") if "next_token_loss" in names else None,
+        input_digest=_input_digest(path) if "input_digest" in names else None,
     )
+
+
+def _input_digest(path: Path) -> bytes:
+    digest = Stored.at(path, "input_digest").whole(SMALL_BYTES).tobytes()
+    if len(digest) != _DIGEST_BYTES:
+        raise MoescopeError(f"input_digest must be {_DIGEST_BYTES} bytes, or be left out")
+    return digest
 
 
 def _integers(path: Path, member: str, count: int) -> list[int]:
@@ -209,30 +244,39 @@ def _per_token(path: Path, member: str, shape: tuple[int, ...], kind: str) -> St
 
 def write_trace(path: Path, model: Model, pieces: Iterable[Routes]) -> int:
     """Writes the pieces as they come, so that memory stays flat, and returns the number of tokens."""
-    dtypes = {"ids": np.min_scalar_type(-model.experts), "entropy": np.dtype(np.float16), "first": np.dtype(bool)}
-    rows = {"ids": (len(model.layers), model.top_k), "entropy": (len(model.layers),), "first": ()}
+    dtypes = {
+        "ids": np.min_scalar_type(-model.experts),
+        "entropy": np.dtype(np.float16),
+        "first": np.dtype(bool),
+        "next_token_loss": np.dtype(np.float32),
+    }
+    rows = {"ids": (len(model.layers), model.top_k), "entropy": (len(model.layers),)}
     small = {
         "version": VERSION,
         "num_experts": model.experts,
         "layer_ids": model.layers,
         "model": json.dumps(asdict(model)).encode(),
     }
-    tokens = 0
+    # One digest for all prompts: with one for each, a short prompt could be guessed on its own.
+    tokens, inputs = 0, hashlib.sha256()
     with writing(path) as file, ExitStack() as stack:
         # An array's header holds its length, which is not known until the end.
         spools = {name: stack.enter_context(tempfile.TemporaryFile()) for name in dtypes}
         for piece in pieces:
             tokens += len(piece.ids)
-            for name, values in vars(piece).items():
-                if values is not None:
-                    spools[name].write(values.astype(dtypes[name]).tobytes())
+            for name, spool in spools.items():
+                if (values := getattr(piece, name)) is not None:
+                    spool.write(values.astype(dtypes[name]).tobytes())
+            if piece.prompt_digest:
+                inputs.update(piece.prompt_digest)
+                small["input_digest"] = np.frombuffer(inputs.digest(), np.uint8)
         archive = stack.enter_context(zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED))
         for name, value in small.items():
             with archive.open(f"{name}.npy", "w") as member:
                 np.save(member, np.array(value))
         for name, spool in spools.items():
             if spool.tell():
-                header = {"descr": dtypes[name].str, "fortran_order": False, "shape": (tokens, *rows[name])}
+                header = {"descr": dtypes[name].str, "fortran_order": False, "shape": (tokens, *rows.get(name, ()))}
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     npy.write_array_header_1_0(member, header)
                     spool.seek(0)

@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import re
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moescope.errors import MoescopeError, printable
 
 if TYPE_CHECKING:
     from moescope.formats.prompts import Prompt
 
+# Some chat templates write today's date, which would give the same prompts other tokens tomorrow.
+_TEMPLATE_DATE = datetime(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(?P<format>[^'"]*)\1\s*\)""")
+
+
+class Checkpoint(NamedTuple):
+    model: Any
+    tokenizer: Any
+    has_head: bool  # If the files hold no language-model head, transformers makes up a random one.
+
 
 def load_pretrained(name: str, dtype: str = "auto", device: str | None = None) -> tuple[Any, Any]:
+    return load_checkpoint(name, dtype, device)[:2]
+
+
+def load_checkpoint(name: str, dtype: str = "auto", device: str | None = None) -> Checkpoint:
     """The model and its tokenizer, from the Hugging Face Hub or a folder. No code that comes with a model is run.
 
     Without a `device`, a GPU is used if there is one; "auto" spreads the model over all of them.
@@ -26,11 +42,15 @@ def load_pretrained(name: str, dtype: str = "auto", device: str | None = None) -
     transformers.logging.disable_progress_bar()
     try:
         spread = "auto" if device == "auto" else None
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, device_map=spread
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, device_map=spread, output_loading_info=True
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        return (model if spread else model.to(device)).eval(), tokenizer
+        head = model.get_output_embeddings()
+        made_up = any(
+            module is head and f"{path}.weight" in loading["missing_keys"] for path, module in model.named_modules()
+        )
+        return Checkpoint((model if spread else model.to(device)).eval(), tokenizer, not made_up)
     except Exception as error:  # transformers, the Hub's client and torch each have errors of their own
         raise MoescopeError(printable(f"cannot load the model {name}: {_first_line(error)}")) from None
 
@@ -43,7 +63,8 @@ def encode(tokenizer: Any, prompt: Prompt, max_tokens: int) -> list[int]:
         raise MoescopeError("the model has no chat template; give plain prompts in place of messages")
     try:
         asks = prompt[-1]["role"] != "assistant"
-        text = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=asks)
+        template = _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call["format"])), tokenizer.get_chat_template())
+        text = tokenizer.apply_chat_template(prompt, chat_template=template, tokenize=False, add_generation_prompt=asks)
     except Exception as error:  # templates raise what they like
         raise MoescopeError(printable(f"the model's chat template refuses a prompt: {_first_line(error)}")) from None
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"][:max_tokens])

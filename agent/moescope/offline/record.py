@@ -1,7 +1,8 @@
-"""Every token's experts and router entropy, from a transformers model that is run for the purpose."""
+"""Every token's experts, router entropy and loss, from a transformers model that is run for the purpose."""
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -14,26 +15,33 @@ from torch import nn
 
 from moescope.errors import MoescopeError
 from moescope.formats import Routes
+from moescope.formats.trace import NO_LOSS
 from moescope.hook.engines.transformers.layers import Probe, find_layers
 from moescope.hook.recording.entropy import token_entropy
+from moescope.offline.loss import has_head, next_token_loss
 from moescope.routing.variety import Variety
 
 
 class Tracer:
     """Runs one prompt at a time, so that no padding passes through a router."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, with_loss: bool = True) -> None:
         self._runner: Any = model
         self._stack = find_layers(model)
         self.model = self._stack.model
+        self.has_loss = with_loss and has_head(model, self._stack.module)
         self._has_logits = all(layer.probe for layer in self._stack.layers if layer.visible)
         self._variety = Variety()
 
     def routes(self, token_ids: Sequence[int], new_tokens: int = 0) -> Routes:
-        """The routing of a prompt, and of up to `new_tokens` tokens that the model then writes greedily."""
-        inputs = torch.tensor([token_ids], device=self._runner.device)
+        """The routing of a prompt, and of up to `new_tokens` tokens that the model then writes greedily.
+
+        Only the prompt has a loss: the answer is the model's own choice, and another model would write another.
+        """
+        inputs = prompt = torch.tensor([token_ids], device=self._runner.device)
         chosen: defaultdict[int, list[torch.Tensor]] = defaultdict(list)  # each layer's ids [T, k], pass by pass
         entropies: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
+        prefill: list[Any] = []  # the decoder's output on the prompt
 
         def keep_ids(row: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
@@ -45,7 +53,12 @@ class Tracer:
         def keep_entropy(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
             entropies[row].append(token_entropy(outputs[position], self._stack.logits_scoring).flatten())
 
+        def keep_prefill(_: nn.Module, args: Any, output: Any) -> None:
+            if not prefill:
+                prefill.append(output)
+
         with torch.no_grad(), ExitStack() as hooks:
+            hooks.enter_context(self._stack.module.register_forward_hook(keep_prefill))
             for row, layer in enumerate(self._stack.layers):
                 if layer.takes_ids:
                     keep = partial(keep_ids, row)
@@ -63,6 +76,10 @@ class Tracer:
                     inputs = self._runner.generate(inputs, attention_mask=torch.ones_like(inputs), **options)[:, :-1]
                 else:
                     self._stack.module(input_ids=inputs, use_cache=False)
+                loss = None
+                if self.has_loss:
+                    loss = np.full(inputs.shape[1], NO_LOSS, np.float32)
+                    loss[: len(token_ids) - 1] = next_token_loss(self._runner, self._stack.module, prefill[0], prompt)
             except torch.OutOfMemoryError:
                 raise MoescopeError("the GPU ran out of memory; lower --max-tokens, or give --device auto") from None
         tokens, layers = inputs.shape[1], len(self.model.layers)
@@ -76,4 +93,6 @@ class Tracer:
             ids[:, row, : own.shape[1]] = np.where((own >= 0) & (own < self.model.experts), own, -1)
             if self._has_logits:
                 entropy[:, row] = torch.cat(entropies[row]).cpu().numpy()
-        return Routes(ids, entropy if self._has_logits else None, self._variety.firsts(inputs[0].cpu().numpy()))
+        first = self._variety.firsts(inputs[0].cpu().numpy())
+        digest = hashlib.sha256(np.array(token_ids, "<i8").tobytes()).digest()
+        return Routes(ids, entropy if self._has_logits else None, first, loss, digest)

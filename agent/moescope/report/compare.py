@@ -17,6 +17,8 @@ from moescope.routing.tally import Tally
 MOVED_EXPERTS = 20
 PAIRED_TOKENS = 1 << 16
 NOTED_REROUTING = 0.01  # of a layer's routes
+SUSPECT_REROUTING = 0.2  # of all routes
+SUSPECT_TOKENS = 256  # Over fewer, other prompts may by chance have the same first-of-their-kind flags.
 
 
 def comparison(run: Recording, now: Tally, baseline: Recording, before: Tally) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def comparison(run: Recording, now: Tally, baseline: Recording, before: Tally) -
     }
 
 
-def drift_of_the_model(compared: dict[str, Any]) -> Verdict | None:
+def drift_of_the_model(compared: dict[str, Any], *, loss_compared: bool) -> Verdict | None:
     """Drift on the same tokens. The agent's rule allows for changes of traffic, and here there are none."""
     moved = [row for row in compared["layers"] if row["rerouted"] > NOTED_REROUTING]
     if not moved:
@@ -65,7 +67,24 @@ def drift_of_the_model(compared: dict[str, Any]) -> Verdict | None:
         NOTED_REROUTING,
         "On the same tokens, {rerouted:.1%} of routes changed".format_map(compared)
         + ", and {rerouted:.1%} in layer {layer}.".format_map(worst),
-        "The model or its precision has changed, not the traffic. Check the quality of its answers before a release.",
+        "The model or its precision has changed, not the traffic."
+        + " Check the quality of its answers before a release." * (not loss_compared),
+    )
+
+
+def rerouted_beyond_rounding(compared: dict[str, Any]) -> Verdict | None:
+    """Stands in where losses cannot be compared. Routes show only gross faults, so this never clears a model."""
+    if (compared["paired_tokens"] or 0) < SUSPECT_TOKENS or not compared["rerouted"] > SUSPECT_REROUTING:
+        return None
+    return Verdict(
+        "model_suspect",
+        "warning",
+        tuple(sorted(row["layer"] for row in compared["layers"] if row["rerouted"] > SUSPECT_REROUTING)),
+        (),
+        compared["rerouted"],
+        SUSPECT_REROUTING,
+        f"On the same tokens, {compared['rerouted']:.1%} of routes changed, far more than rounding explains.",
+        "Record both checkpoints with `moescope record --model`, whose loss tells harm from a fine-tune.",
     )
 
 
@@ -80,6 +99,8 @@ def _rerouted(run: Recording, baseline: Recording) -> tuple[Array, int]:
     if not (isinstance(run, Trace) and isinstance(baseline, Trace) and run.first and baseline.first):
         return unknown
     if run.tokens != baseline.tokens:
+        return unknown
+    if run.input_digest and baseline.input_digest and run.input_digest != baseline.input_digest:
         return unknown
     tokens, chunk = min(run.tokens, PAIRED_TOKENS), max(CHUNK_IDS // (layers * top_k), 1)
     changed, routes = np.zeros((2, layers))

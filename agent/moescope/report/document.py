@@ -14,8 +14,10 @@ from moescope.errors import MoescopeError, printable
 from moescope.formats import Recording, open_routing
 from moescope.formats.recording import blaming
 from moescope.health.baseline import Baseline
-from moescope.report.compare import comparison, drift_of_the_model
+from moescope.health.verdict import SEVERITIES
+from moescope.report.compare import comparison, drift_of_the_model, rerouted_beyond_rounding
 from moescope.report.episodes import JOINED_WINDOWS, Episode
+from moescope.report.perplexity import Perplexity, harm, perplexity
 from moescope.report.scan import CAPACITY_FACTORS, Scan, ScanOptions, scan
 from moescope.routing import measures
 from moescope.routing.steps import Array
@@ -56,10 +58,12 @@ def report(
         del columns["spread"]
     if before:
         columns["drift_bits"] = measures.drift(tally.counts, before.counts)
-    compared, episodes = comparison(run, tally, other, before) if other and before else None, found.episodes
-    if compared and (drift := drift_of_the_model(compared)):
-        episodes = [*(held for held in episodes if held.verdict.condition != "drift"), Episode(drift)]
+    compared = comparison(run, tally, other, before) if other and before else None
+    quality = perplexity(run, other)
+    episodes = _with_the_models_own(found.episodes, quality, compared)
     notes = list(_notes(run, other, found, options))
+    if quality.undecided:
+        notes.append(f"Perplexity cannot be judged: {quality.undecided}.")
     try:
         placements = list(_placements(tally.counts, options.devices))
     except MoescopeError as error:
@@ -83,6 +87,7 @@ def report(
             "judged": found.judged,
             "conditions": [asdict(held.verdict) | {"tokens": held.tokens} for held in episodes],
             "notes": notes,
+            "perplexity": asdict(quality) if quality.tokens or quality.undecided else None,
             "mean": {name: measures.layer_mean(values) for name, values in columns.items()},
             "activation_ratios": model.activation_ratios() or None,
             "overflow": [
@@ -102,6 +107,19 @@ def report(
         }
     )
     return document
+
+
+def _with_the_models_own(episodes: list[Episode], quality: Perplexity, compared: Document | None) -> list[Episode]:
+    """Adds the conditions that only a fixed input can show, and keeps the worst first."""
+    verdict, loss_compared = harm(quality), quality.least_rise is not None
+    if compared:
+        if not (verdict or loss_compared):
+            verdict = rerouted_beyond_rounding(compared)
+        if drift := drift_of_the_model(compared, loss_compared=loss_compared):
+            episodes = [*(held for held in episodes if held.verdict.condition != "drift"), Episode(drift)]
+    if verdict:
+        episodes = [Episode(verdict), *episodes]
+    return sorted(episodes, key=lambda held: -SEVERITIES.index(held.verdict.severity))
 
 
 def _completed(path: Path, recording: Recording, other: Recording) -> Recording:

@@ -11,6 +11,7 @@ from moescope.health.verdict import numbers
 from moescope.report.document import Document
 
 _RANKED = 10  # The tables of what moved show this many rows.
+_LONG_PERPLEXITY = 1e9  # From here it is written with an exponent.
 
 # A key of the document, its heading, and its format.
 Column = tuple[str, str, str]
@@ -68,6 +69,22 @@ def headline(report: Document) -> tuple[str, str]:
         worst = faults[0]["severity"]
         return worst, f"{worst.capitalize()}: {', '.join(name(held) for held in faults)}"
     return ("healthy", "No fault found") if report["judged"] else ("unknown", "Too few tokens to judge")
+
+
+def perplexity(report: Document) -> str:
+    """One sentence, or nothing for a file without a loss."""
+    found = report.get("perplexity", {})
+    if "tokens" not in found:
+        return ""
+
+    def figure(side: str) -> str:
+        if side in found:
+            return format(found[side], ",.2f" if found[side] < _LONG_PERPLEXITY else ".2e")
+        return "not finite"
+
+    if "loss_before" not in found:
+        return f"Perplexity {figure('after')} on {found['tokens']:,} tokens."
+    return f"Perplexity {figure('before')} before and {figure('after')} after, on the same {found['tokens']:,} tokens."
 
 
 def name(condition: Document) -> str:

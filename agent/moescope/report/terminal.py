@@ -30,6 +30,8 @@ def show(report: Document, console: Console) -> None:
             console.print(grid)
     state, verdict = outline.headline(report)
     console.print(Text(f"\n{verdict}", f"bold {_STYLES[state]}"))
+    if perplexity := outline.perplexity(report):
+        console.print(Text(perplexity))
     for held in report["conditions"]:
         label = Text(f"{held['severity']}: {held['condition']}", _STYLES[held["severity"]])
         console.print(label + Text(f" ({outline.where(held)})", "default"))
