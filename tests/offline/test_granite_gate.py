@@ -15,12 +15,13 @@ def permuted(weight):
 
 
 # A change to every expert, and the condition that the gate fails on.
-QUICK = {"4 bits": (rounded(4), None), "3 bits": (rounded(3), "model_suspect")}
-FULL = QUICK | {"8 bits": (rounded(8), None), "FP8": (fp8, None), "permuted": (permuted, "model_broken")}
+QUICK = {"8 bits": (rounded(8), None), "permuted": (permuted, "model_broken")}
+# One prompt is too noisy to tell 4 bits from 3.
+FULL = QUICK | {"FP8": (fp8, None), "4 bits": (rounded(4), None), "3 bits": (rounded(3), "model_suspect")}
 
 
 @pytest.mark.granite
-@pytest.mark.parametrize(("prompts", "changes"), [(2, QUICK), pytest.param(48, FULL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("prompts", "changes"), [(1, QUICK), pytest.param(48, FULL, marks=pytest.mark.slow)])
 def test_the_gate_passes_rounded_experts_and_fails_harmed_ones(tmp_path, prompts, changes):
     model, tokenizer = load_pretrained(GRANITE, "bfloat16", "cpu")
     inputs = [encode(tokenizer, prompt, 512) for prompt in read_prompts(DEMO.with_name("prompts.jsonl"))[:prompts]]

@@ -186,7 +186,7 @@ def test_granite_drifts_from_its_4_bit_rounding_and_not_from_itself(tmp_path, pr
     round_to_4_bits(model)
     rounded = recorded("rounded.npz")
     moved = rounded["comparison"]
-    assert [held["condition"] for held in rounded["conditions"]] == ["drift"]
+    assert [held["condition"] for held in rounded["conditions"] if held["layers"]] == ["drift"]
     assert moved["rerouted"] > 0.05
     assert min(row["drift_bits"] for row in moved["layers"]) > 1e-4
     assert len(moved["experts"]) == 20

@@ -88,7 +88,14 @@ def test_one_huge_loss_does_not_hide_the_rise_of_all_others(pair):
     assert held(*pair(changed(LOSS + 0.5, 7, 1e6))) == [("model_suspect", "warning")]
 
 
-@pytest.mark.parametrize(("rise", "why"), [(np.tile([1.2, -0.8], 20), "may be noise"), (np.ones(3), "needs 32 tokens")])
+@pytest.mark.parametrize(
+    ("rise", "why"),
+    [
+        (np.tile([1.2, -0.8], 20), "may or may not"),
+        (np.tile([1, -1], 20), "may or may not"),
+        (np.ones(3), "needs 32 tokens"),
+    ],
+)
 def test_noise_on_a_short_input_is_no_failure_and_no_proof(pair, rise, why):
     arguments = pair(LOSS[: len(rise)] + rise, LOSS[: len(rise)])
     assert held(*arguments) == []

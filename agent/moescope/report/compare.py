@@ -17,7 +17,8 @@ from moescope.routing.tally import Tally
 MOVED_EXPERTS = 20
 PAIRED_TOKENS = 1 << 16
 NOTED_REROUTING = 0.01  # of a layer's routes
-SUSPECT_REROUTING = 0.2  # of all routes
+# Of all routes. On Granite, rounding changes up to 9% and permuted experts 54%.
+SUSPECT_REROUTING = 0.2
 SUSPECT_TOKENS = 256  # Over fewer, other prompts may by chance have the same first-of-their-kind flags.
 
 

@@ -107,11 +107,12 @@ def _paired(found: Perplexity, run: Trace, baseline: Trace) -> Perplexity:
     found = replace(found, rise=rise, mean_change=change)
     if tokens < MIN_TOKENS:
         return replace(found, undecided=f"it needs {MIN_TOKENS} tokens with a loss, and there are {tokens}")
-    least = mean - STANDARD_ERRORS * math.sqrt(max(square - mean**2, 0) / (tokens - 1))
-    if grade(rise) and not grade(least):
-        doubt = f"the loss rose by {rise:.3f} nats a token, which on {tokens:,} tokens may be noise; record more"
-        return replace(found, least_rise=least, undecided=doubt)
-    return replace(found, least_rise=least)
+    noise = STANDARD_ERRORS * math.sqrt(max(square - mean**2, 0) / (tokens - 1))
+    found = replace(found, least_rise=mean - noise)
+    if grade(rise + noise) and not grade(mean - noise):
+        doubt = f"the loss changed by {rise:+.3g} nats a token, give or take {noise:.3g}, which may or may not be harm"
+        return replace(found, undecided=f"{doubt}; record more tokens")
+    return found
 
 
 def _rises(run: Trace, baseline: Trace) -> Iterator[Array]:
