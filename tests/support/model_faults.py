@@ -11,7 +11,9 @@ class Damage(contextlib.ExitStack):
         self.model, self.layers = model, model.model.layers
 
     def _blocks(self, layers):
-        return [self.layers[layer].block_sparse_moe for layer in (range(len(self.layers)) if layers is None else layers)]
+        return [
+            self.layers[layer].block_sparse_moe for layer in (range(len(self.layers)) if layers is None else layers)
+        ]
 
     def edit(self, weight, change):
         """`change` gives the new values, and may overwrite its argument."""
@@ -47,7 +49,9 @@ class Damage(contextlib.ExitStack):
     def activations_in_bfloat16(self):
         for layer in self.layers:
             for module in (layer.input_layernorm, layer.post_attention_layernorm, layer.block_sparse_moe, layer):
-                self.enter_context(module.register_forward_hook(lambda _, __, output: output.bfloat16().to(output.dtype)))
+                self.enter_context(
+                    module.register_forward_hook(lambda _, __, output: output.bfloat16().to(output.dtype))
+                )
 
 
 def rounded(bits, group=32):
@@ -101,7 +105,62 @@ KNOWN_FAULTS = {
     "router weights doubled": lambda d: d.routers(lambda weight: weight * 2),
     "mixing weights times 1.5": lambda d: d.choices(lambda ids, weights, _: (ids, weights * 1.5)),
     "positions doubled": lambda d: d.positions(lambda positions: positions * 2),
-    "mixing weights not renormalised": lambda d: d.choices(lambda ids, _, logits: (ids, logits.softmax(1).gather(1, ids))),
+    "mixing weights not renormalised": lambda d: d.choices(
+        lambda ids, _, logits: (ids, logits.softmax(1).gather(1, ids))
+    ),
     "positions restart every 64": lambda d: d.positions(lambda positions: positions % 64),
     "one weight of expert 5 in layer 8 times 65,536": lambda d: d.experts(scaled((5, 3, 7), 65536), [8], DOWN),
 }
+
+
+def _attention(damage, layer, name, change):
+    damage.edit(getattr(damage.layers[layer].self_attn, name).weight, change)
+
+
+def _scale_attention(damage, factor):
+    for layer in damage.layers:
+        damage.callback(setattr, layer.self_attn, "scaling", layer.self_attn.scaling)
+        layer.self_attn.scaling *= factor
+
+
+def _set_epsilon(damage, epsilon):
+    for layer in damage.layers:
+        for norm in (layer.input_layernorm, layer.post_attention_layernorm):
+            damage.callback(setattr, norm, "variance_epsilon", norm.variance_epsilon)
+            norm.variance_epsilon = epsilon
+
+
+def _gate_and_up_swapped(weight):
+    return weight.roll(weight.shape[1] // 2, 1)
+
+
+def _random_expert(index):
+    def change(weight):
+        weight[index] = torch.randn(weight[index].shape, generator=torch.Generator().manual_seed(0)) * weight.std()
+        return weight
+
+    return change
+
+
+# Written before the rules first met them. Each has the layer and the experts that it damages, where it has any.
+NEW_FAULTS = {
+    "a head of layer 12 zeroed": (lambda d: _attention(d, 12, "o_proj", scaled((slice(None), slice(64)), 0)), 12, []),
+    "keys of layer 5 in reverse order": (lambda d: _attention(d, 5, "k_proj", lambda w: w.flip(0)), 5, []),
+    "values of layer 17 halved": (lambda d: _attention(d, 17, "v_proj", lambda w: w / 2), 17, []),
+    "attention scale doubled": (lambda d: _scale_attention(d, 2), 0, []),
+    "first norm of layer 14 set to ones": (lambda d: d.edit(d.layers[14].input_layernorm.weight, torch.ones_like), 14, []),
+    "second norm of layer 20 times 1.2": (
+        lambda d: d.edit(d.layers[20].post_attention_layernorm.weight, lambda w: w * 1.2), 20, [],
+    ),
+    "epsilon of the norms at 0.01": (lambda d: _set_epsilon(d, 0.01), 0, []),
+    "final norm times 0.5": (lambda d: d.edit(d.model.model.norm.weight, lambda w: w / 2), None, []),
+    "gate and up swapped in layer 10": (lambda d: d.experts(_gate_and_up_swapped, [10], ("gate_up_proj",)), 10, []),
+    "expert 27 of layer 19 random": (lambda d: d.experts(_random_expert(27), [19]), 19, [27]),
+    "expert 11 of layer 3 times 2": (lambda d: d.experts(scaled(11, 2), [3], DOWN), 3, [11]),
+    "experts 8 to 15 of layer 15 zeroed": (
+        lambda d: d.experts(scaled(slice(8, 16), 0), [15], DOWN), 15, list(range(8, 16)),
+    ),
+    "experts of every layer permuted": (lambda d: d.experts(lambda w: w.roll(1, 0)), 0, []),
+    "a NaN in expert 2 of layer 21": (lambda d: d.experts(scaled((2, 0, 0), torch.nan), [21], DOWN), 21, [2]),
+    "experts in 3 bits": (lambda d: d.experts(rounded(3)), 0, []),
+}  # fmt: skip

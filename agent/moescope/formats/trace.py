@@ -54,9 +54,7 @@ class Trace:
     assumed: frozenset[str] = frozenset()
     stepwise: bool = True
     loss: Stored | None = None
-    input_digest: bytes | None = (
-        None  # equal where two traces were made on the same prompts, split into the same tokens
-    )
+    input_digest: bytes | None = None  # equal for traces of the same prompts, split into the same tokens
 
     @property
     def tokens(self) -> int:

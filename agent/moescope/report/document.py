@@ -111,7 +111,7 @@ def report(
 
 def _with_the_models_own(episodes: list[Episode], quality: Perplexity, compared: Document | None) -> list[Episode]:
     """Adds the conditions that only a fixed input can show, and keeps the worst first."""
-    verdict, loss_compared = harm(quality), quality.least_rise is not None
+    verdict, loss_compared = harm(quality), not quality.undecided
     if compared:
         if not (verdict or loss_compared):
             verdict = rerouted_beyond_rounding(compared)
