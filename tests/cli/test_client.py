@@ -79,7 +79,7 @@ def test_credentials_stay_out_of_messages(monkeypatch):
         monkeypatch.setenv("MOESCOPE_TOKEN", "secret\nmore")
         monkeypatch.setenv("MOESCOPE_PROMETHEUS_TOKEN", "secret\nmore")
         assert "secret" not in refusal("baseline", "reset", "--url", url)
-        with pytest.raises(MoescopeError, match=r"^the token holds a line break"):
+        with pytest.raises(MoescopeError, match=r"^the token or key holds a line break"):
             prometheus_load(url, "1h", {})
 
 

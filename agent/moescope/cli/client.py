@@ -6,16 +6,16 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 from urllib.parse import urlencode
 
 import typer
 
-from moescope.cli.http import bearer, send, split_login
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
 from moescope.exchange.presence import ADDRESS, TOKEN, read_notice
 from moescope.exchange.users import AGENT_UID, check_owner
+from moescope.http import bearer, send, split_login
 
 DEFAULT_URL = "http://127.0.0.1:9663"
 
@@ -68,6 +68,8 @@ class Client:
             raise MoescopeError(f"no agent answers at {self.url!r} ({error}); give --dir or --url") from None
         if response.status == 401:
             raise MoescopeError(self.refusal)
+        if kind is bytes and response.status == 200:
+            return cast(T, response.data)
         try:
             answer = response.json()
         except (ValueError, RecursionError):

@@ -10,8 +10,8 @@ from urllib.parse import urlencode
 
 import numpy as np
 
-from moescope.cli.http import bearer, fetch, split_login
 from moescope.errors import MoescopeError, printable
+from moescope.http import bearer, fetch, split_login
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
 from moescope.routing.steps import Array
 

@@ -1,4 +1,4 @@
-"""HTTP requests, to an agent or to Prometheus. Credentials go only to the address that was given, and in no message."""
+"""HTTP requests, to an agent, an engine or Prometheus. Credentials go only to the given address, and in no message."""
 
 from __future__ import annotations
 
@@ -31,22 +31,33 @@ def bearer(token: str | None) -> str | None:
     """The value of an Authorization header."""
     token = (token or "").strip()
     if not token.isprintable():  # The library's own refusal would quote it.
-        raise MoescopeError("the token holds a line break or another control character")
+        raise MoescopeError("the token or key holds a line break or another control character")
     return f"Bearer {token}" if token else None
 
 
 def send(
-    method: str, url: str, authorization: str | None, timeout: float, body: bytes | None = None, proxy: str = ""
+    method: str,
+    url: str,
+    authorization: str | None,
+    timeout: float,
+    body: bytes | None = None,
+    proxy: str = "",
+    *,
+    headers: dict[str, str] | None = None,
+    verify: bool = True,
 ) -> BaseHTTPResponse:
     """One request, with no retry and no redirect. Raises ConnectionError with the cause."""
     import urllib3  # Here, since most commands need it only for some of their options.
 
-    headers = {"Content-Type": "application/json"} | ({"Authorization": authorization} if authorization else {})
+    headers = {"Content-Type": "application/json", **(headers or {})}
+    headers |= {"Authorization": authorization} if authorization else {}
+    if not verify:
+        urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
     try:
         if proxy:
             proxy, login = split_login(proxy, "the proxy")
             pool = urllib3.ProxyManager(proxy, proxy_headers={"Proxy-Authorization": login} if login else None)
-        with pool if proxy else urllib3.PoolManager() as connections:
+        with pool if proxy else urllib3.PoolManager(cert_reqs=None if verify else "CERT_NONE") as connections:
             return connections.request(method, url, body, headers=headers, timeout=timeout, retries=False)
     except (urllib3.exceptions.HTTPError, ValueError) as error:
         raise ConnectionError(str(error.__cause__ or error)) from None
