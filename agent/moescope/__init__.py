@@ -6,15 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from moescope.hook.attach import attach
+    from moescope.offline.check import check
 
-__all__ = ["attach"]
+__all__ = ["attach", "check"]
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    # The hook imports torch, which the agent and most commands do without.
+    # These import torch, which the agent and most commands do without.
     if name == "attach":
         from moescope.hook.attach import attach
 
         return attach
+    if name == "check":
+        from moescope.offline.check import check
+
+        return check
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -142,13 +142,15 @@ def _random_expert(index):
     return change
 
 
-# Written before the rules first met them. Each has the layer and the experts that it damages, where it has any.
+# The rules were not developed on these. Each has the layer and the experts that it damages, where it has any.
 NEW_FAULTS = {
     "a head of layer 12 zeroed": (lambda d: _attention(d, 12, "o_proj", scaled((slice(None), slice(64)), 0)), 12, []),
     "keys of layer 5 in reverse order": (lambda d: _attention(d, 5, "k_proj", lambda w: w.flip(0)), 5, []),
     "values of layer 17 halved": (lambda d: _attention(d, 17, "v_proj", lambda w: w / 2), 17, []),
     "attention scale doubled": (lambda d: _scale_attention(d, 2), 0, []),
-    "first norm of layer 14 set to ones": (lambda d: d.edit(d.layers[14].input_layernorm.weight, torch.ones_like), 14, []),
+    "first norm of layer 14 set to ones": (
+        lambda d: d.edit(d.layers[14].input_layernorm.weight, torch.ones_like), 14, [],
+    ),
     "second norm of layer 20 times 1.2": (
         lambda d: d.edit(d.layers[20].post_attention_layernorm.weight, lambda w: w * 1.2), 20, [],
     ),

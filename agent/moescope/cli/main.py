@@ -14,6 +14,7 @@ COMMANDS = {
     "agent": "Watch an exchange folder, and serve its metrics and the live page.",
     "run": "Run a command with the hook attached, and an agent beside it.",
     "status": "Show the live page's contents in the terminal.",
+    "check": "Find out whether the model computes correctly, and where it does not.",
     "doctor": "Find out why nothing shows up.",
     "replay": "Publish traces to an exchange folder, as an engine would.",
     "record": "Save a trace from a model, or a load file from an agent.",

@@ -14,7 +14,20 @@ from moescope.routing.steps import Array
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
-# Each condition's severity and what to do about it, worst first.
+# Each condition's severity and what to do about it, worst first. These come from checks, and the rest from the routing.
+CHECK_CONDITIONS: dict[str, tuple[Severity, str]] = {
+    "model_broken": (
+        "critical",
+        "Send traffic to another model and roll back the latest checkpoint or engine change. "
+        "If nothing was changed, restart the engine and test the GPU.",
+    ),
+    "model_suspect": (
+        "warning",
+        "Roll back the latest checkpoint or engine change, or restart the engine to load its weights again. "
+        "If the change is intended, run `moescope baseline reset`.",
+    ),
+    "model_changed": ("info", "Nothing, if the weights, the precision or the engine were meant to change."),
+}
 CONDITIONS: dict[str, tuple[Severity, str]] = {
     "router_collapse": (
         "critical",

@@ -19,18 +19,18 @@ _TODAY = re.compile(r"""strftime_now\(\s*(['"])(?P<format>[^'"]*)\1\s*\)""")
 class Checkpoint(NamedTuple):
     model: Any
     tokenizer: Any
-    has_head: bool  # If the files hold no language-model head, transformers makes up a random one.
+    has_head: bool  # False if its output means nothing: the files hold no language-model head, or layers are left out.
 
 
 def load_pretrained(name: str, dtype: str = "auto", device: str | None = None) -> tuple[Any, Any]:
     return load_checkpoint(name, dtype, device)[:2]
 
 
-def load_checkpoint(name: str, dtype: str = "auto", device: str | None = None) -> Checkpoint:
+def load_checkpoint(name: str, dtype: str = "auto", device: str | None = None, layers: int | None = None) -> Checkpoint:
     """The model and its tokenizer, from the Hugging Face Hub or a folder. No code that comes with a model is run.
 
     Without a `device`, a GPU is used if there is one; "auto" spreads the model over all of them.
-    On a CPU the `dtype` "auto" is float32, which is the fastest there.
+    On a CPU the `dtype` "auto" is float32, which is the fastest there. With `layers`, only the first ones are loaded.
     """
     try:
         import torch
@@ -42,15 +42,20 @@ def load_checkpoint(name: str, dtype: str = "auto", device: str | None = None) -
     transformers.logging.disable_progress_bar()
     try:
         spread = "auto" if device == "auto" else None
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        verbosity = transformers.logging.get_verbosity()
+        if shortened := layers is not None and _shorten(config.get_text_config(), layers):
+            transformers.logging.set_verbosity_error()  # It would list every weight that is left out.
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, device_map=spread, output_loading_info=True
+            name, config=config, dtype=dtype, trust_remote_code=False, device_map=spread, output_loading_info=True
         )
+        transformers.logging.set_verbosity(verbosity)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         head = model.get_output_embeddings()
         made_up = any(
             module is head and f"{path}.weight" in loading["missing_keys"] for path, module in model.named_modules()
         )
-        return Checkpoint((model if spread else model.to(device)).eval(), tokenizer, not made_up)
+        return Checkpoint((model if spread else model.to(device)).eval(), tokenizer, not made_up and not shortened)
     except Exception as error:  # transformers, the Hub's client and torch each have errors of their own
         raise MoescopeError(printable(f"cannot load the model {name}: {_first_line(error)}")) from None
 
@@ -68,6 +73,18 @@ def encode(tokenizer: Any, prompt: Prompt, max_tokens: int) -> list[int]:
     except Exception as error:  # templates raise what they like
         raise MoescopeError(printable(f"the model's chat template refuses a prompt: {_first_line(error)}")) from None
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"][:max_tokens])
+
+
+def _shorten(config: Any, layers: int) -> bool:
+    """False if the model has no more layers than that."""
+    depth = config.num_hidden_layers
+    if layers >= depth:
+        return False
+    for name, value in vars(config).items():
+        if name.endswith("_types") and isinstance(value, list) and len(value) == depth:
+            setattr(config, name, value[:layers])
+    config.num_hidden_layers = layers
+    return True
 
 
 def _first_line(error: Exception) -> str:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +14,10 @@ from torch import nn
 from moescope.errors import MoescopeError
 from moescope.formats import Routes
 from moescope.formats.trace import NO_LOSS
-from moescope.hook.engines.transformers.layers import Probe, find_layers
+from moescope.hook.engines.transformers.layers import find_layers
 from moescope.hook.recording.entropy import token_entropy
 from moescope.offline.loss import has_head, next_token_loss
+from moescope.offline.taps import tapped
 from moescope.routing.variety import Variety
 
 
@@ -43,32 +42,18 @@ class Tracer:
         entropies: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
         prefill: list[Any] = []  # the decoder's output on the prompt
 
-        def keep_ids(row: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
-            chosen[row].append(ids.flatten(end_dim=-2).clone())
+        def keep_ids(row: int, ids: torch.Tensor) -> None:
+            chosen[row].append(ids)
 
-        def keep_withheld_ids(row: int, probe: Probe, _: nn.Module, args: Any, outputs: Any) -> None:
-            chosen[row].append(probe.chosen_ids(outputs).flatten(end_dim=-2))
-
-        def keep_entropy(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
-            entropies[row].append(token_entropy(outputs[position], self._stack.logits_scoring).flatten())
+        def keep_entropy(row: int, logits: torch.Tensor) -> None:
+            entropies[row].append(token_entropy(logits, self._stack.logits_scoring))
 
         def keep_prefill(_: nn.Module, args: Any, output: Any) -> None:
             if not prefill:
                 prefill.append(output)
 
-        with torch.no_grad(), ExitStack() as hooks:
-            hooks.enter_context(self._stack.module.register_forward_hook(keep_prefill))
-            for row, layer in enumerate(self._stack.layers):
-                if layer.takes_ids:
-                    keep = partial(keep_ids, row)
-                    hooks.enter_context(layer.experts.register_forward_pre_hook(keep, with_kwargs=True))
-                if layer.visible and layer.router and layer.probe:
-                    keep = partial(keep_entropy, row, layer.probe.position)
-                    hooks.enter_context(layer.router.register_forward_hook(keep))
-                    if not layer.takes_ids:
-                        keep = partial(keep_withheld_ids, row, layer.probe)
-                        hooks.enter_context(layer.router.register_forward_hook(keep))
+        taps = tapped(self._stack, keep_ids, keep_entropy)
+        with torch.no_grad(), taps, self._stack.module.register_forward_hook(keep_prefill):
             try:
                 if new_tokens:
                     # The last token written never passes through the model.

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from moescope.exchange.folder import Folder
+from moescope.hook.engines.transformers.checking import CHECKING
 from moescope.hook.engines.transformers.layers import Probe, RoutedStack
 from moescope.hook.engines.transformers.padding import Padding, follow_generation
 from moescope.hook.facts import identify
@@ -84,6 +85,8 @@ class TransformersHook:
     def _step(self, original: Method, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A copy of the model is not watched, and an exported graph has to run without moescope.
         if module is not self.stack.module or torch.compiler.is_exporting() or _is_tracing() or in_transform():
+            return original(module, *args, **kwargs)
+        if CHECKING.active:
             return original(module, *args, **kwargs)
         compiling = torch.compiler.is_compiling()
         step = batch = None

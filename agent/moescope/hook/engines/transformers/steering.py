@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from moescope.exchange.tuning import ScheduleReader
+from moescope.hook.engines.transformers.checking import CHECKING
 from moescope.hook.engines.transformers.hook import TransformersHook
 from moescope.hook.engines.transformers.layers import Layer, RoutedStack, router_matrices
 from moescope.hook.forks import lock_across_forks
@@ -141,7 +142,7 @@ class TransformersSteering(Steering):
         self, row: int, matrix: torch.Size, original: Method, router: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
         layer = self._stack.layers[row]
-        if router is not layer.router:  # A copy of the model is not steered.
+        if router is not layer.router or CHECKING.active:  # A copy of the model is not steered.
             return original(router, *args, **kwargs)
         shaped: list[Tensor] = []
 
