@@ -21,7 +21,7 @@ NEWEST, OLDER = RELEASES[-1], [pytest.param(release, marks=pytest.mark.slow) for
 ON_A_CPU = (
     "--served-model-name", NAME, "--host", "127.0.0.1", "--device", "cpu", "--attention-backend", "torch_native",
     "--dtype", "float32", "--max-total-tokens", 4096, "--max-running-requests", 16, "--chunked-prefill-size", 64,
-    "--skip-tokenizer-init", "--grammar-backend", "none",
+    "--grammar-backend", "none",
 )  # fmt: skip
 
 
@@ -93,11 +93,11 @@ def environment(home, folder=None, **variables):
 
 
 @contextlib.contextmanager
-def launched(home, model, *arguments, folder=None, release=NEWEST, **variables):
+def launched(home, model, *arguments, folder=None, release=NEWEST, tokenizer=False, **variables):
     """Yields a function that waits for the server, since the nodes of one engine have to start together."""
     port, log = free_ports(), home / "sglang.log"
     launch = ["python", "-m", "sglang.launch_server", "--model-path", model, "--port", port, "--sleep-on-idle"]
-    command = in_release(release, *launch, *ON_A_CPU, *arguments)
+    command = in_release(release, *launch, *ON_A_CPU, *["--skip-tokenizer-init"] * (not tokenizer), *arguments)
     if release != NEWEST:  # It wants exactly one entry for each tensor-parallel rank.
         ranks = arguments[arguments.index("--tp-size") + 1] if "--tp-size" in arguments else 1
         variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * ranks)

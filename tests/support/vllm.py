@@ -119,13 +119,14 @@ def environment(home, folder=None, rig=NEWEST, **variables):
 
 
 @contextlib.contextmanager
-def serving(home, model, *arguments, folder=None, rig=NEWEST, **variables):
+def serving(home, model, *arguments, folder=None, rig=NEWEST, tokenizer=False, **variables):
     port, log = free_port(), home / "vllm.log"
     command = in_vllm(
         rig, "vllm", "serve", model, "--served-model-name", NAME, "--host", "127.0.0.1", "--port", port,
         "--dtype", "float32", "--max-model-len", 512, "--max-num-seqs", 16, "--max-num-batched-tokens", 128,
         "--kv-cache-memory-bytes", 1 << 29, "--enable-prompt-tokens-details", "--return-tokens-as-token-ids",
-        "--skip-tokenizer-init", "--worker-extension-cls", "tests.support.vllm_spy.Spy", *arguments,
+        *["--skip-tokenizer-init"] * (not tokenizer), "--worker-extension-cls", "tests.support.vllm_spy.Spy",
+        *arguments,
     )  # fmt: skip
     if EAGER[1] in arguments:
         variables["TORCHDYNAMO_DISABLE"] = 1  # vLLM would still compile parts of its sampler, for most of a minute.

@@ -175,15 +175,19 @@ class Worker:
             "data_parallel_size": cluster.replicas, "data_parallel_size_local": cluster.replicas, "nnodes": 1,
             "data_parallel_rank": rank // cluster.tensor, "distributed_executor_backend": "mp",
             "use_ubatching": cluster.microbatches, "num_ubatches": 2, "enable_elastic_ep": False,
-            "enable_eplb": bool(cluster.moves),
+            "enable_eplb": bool(cluster.moves), "data_parallel_external_lb": False, "data_parallel_hybrid_lb": False,
         }  # fmt: skip
         self.vllm_config = Fields(
             parallel_config=Fields(**parallel | cluster.parallel),
-            model_config=Fields(served_model_name="served", hf_text_config=None, get_num_experts=lambda: EXPERTS),
+            model_config=Fields(
+                served_model_name="served", hf_text_config=None, get_num_experts=lambda: EXPERTS,
+                dtype=torch.float32, get_vocab_size=lambda: 128, skip_tokenizer_init=False,
+            ),
+            kv_transfer_config=None, speculative_config=None,
             compilation_config=Fields(mode=0, cudagraph_mode=cluster.graphs, max_cudagraph_capture_size=0),
             scheduler_config=Fields(max_num_batched_tokens=64),
             kernel_config=Fields() if cluster.old else Fields(monokernel=False),
-        )
+        )  # fmt: skip
         self.cluster, self.rank = cluster, rank % cluster.tensor
         self.model_runner = ModelRunner(cluster, rank, [Runner(cluster, rank) for _ in LAYERS])
         self.model = nn.Module()

@@ -15,6 +15,15 @@ class Spy:
             if name.endswith(".gate.weight"):
                 weight.data.mul_(float(factor))
 
+    def scale_expert(self, layer, expert, factor):
+        """In whichever rank holds it."""
+        for module in self.get_model().modules():
+            if hasattr(module, "routed_experts") and module.layer_id == int(layer):
+                experts = module.routed_experts
+                local = int(expert) if experts.expert_map is None else int(experts.expert_map[int(expert)])
+                if local >= 0:
+                    experts.w2_weight.data[local].mul_(float(factor))
+
 
 def _count(experts):
     counts, kernel = torch.zeros(experts.global_num_experts, dtype=torch.int64), type(experts).forward_modular

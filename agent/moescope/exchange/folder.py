@@ -45,6 +45,9 @@ class Folder:
     def steps(self, instance: str, batch: int) -> Path:
         return self.ranks / f"{instance}.{batch}.steps"
 
+    def check(self, instance: str) -> Path:
+        return self.ranks / f"{instance}.check"
+
     def lock(self, instance: str) -> Path:
         return self.ranks / f"{instance}.lock"
 

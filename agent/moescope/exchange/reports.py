@@ -69,6 +69,31 @@ class DryRunReport:
     moved: Table = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Api:
+    """Where the engine's HTTP server listens."""
+
+    host: str
+    port: int
+    tls: bool = False
+
+
+@dataclass(frozen=True)
+class Checkable:
+    """What the agent needs in order to check the model. A rank reports it once it has warmed up."""
+
+    api: Api | None
+    precision: str  # of the activations
+    refusal: str = ""  # why no check may be sent to this engine
+    replica: int = 0  # of those that schedule requests apart
+    route: int | None = None  # the number by which the API reaches that replica, if it has several
+    group: int = 0  # ranks of one group share a copy of the experts
+    device: int | None = None  # this rank's in the placement
+    speculative: bool = False
+    room_for_loss: bool = True  # the device has memory to spare for a prompt's log-probabilities
+    reloads: int = 0  # of weights
+
+
 @dataclass
 class Reports:
     """Any thread may set a field, and the next heartbeat carries it."""
@@ -83,3 +108,4 @@ class Reports:
     forecast: DryRunReport | None = None
     cache: CacheStatus | None = None
     capacity_factor: float | None = None
+    checkable: Checkable | None = None

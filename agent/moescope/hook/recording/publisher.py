@@ -9,9 +9,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from moescope.exchange.checks import write_sketches
 from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
 from moescope.exchange.writer import RankWriter
+from moescope.hook.recording.checks import CheckLog
 from moescope.hook.recording.counting import DROPPED, EXPERTS, ROUTED
 from moescope.hook.recording.ring import Ring, SlotInfo, Slots
 from moescope.routing.steps import Array, Steps
@@ -27,6 +29,7 @@ class Publisher:
         self, folder: Folder, identity: Identity, on_error: Callable[[Exception], None], *, physical: bool, drops: bool
     ) -> None:
         self.writer = RankWriter(folder, identity)
+        self.checks = CheckLog(identity.model)
         self.rings: list[Ring] = []  # more than one only if the model moved to another device
         self.on_missed: Callable[[list[int]], None] | None = None  # gets the layers that missed a whole step
         self._folder = folder
@@ -70,6 +73,8 @@ class Publisher:
                 self._on_error(error)
             try:
                 self.writer.publish()
+                if check := self.checks.take():
+                    write_sketches(self._folder, self.writer.instance, *check)
             except Exception as error:
                 if not self._warned:
                     self._warned = True

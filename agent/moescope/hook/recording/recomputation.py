@@ -96,16 +96,26 @@ class Recomputation:
         places = self._places[start : start + logits.shape[0]]
         self._buffers[row].index_copy_(0, places, logits[:, : self._experts].float())
 
-    def count(self, tokens: int) -> Tensor:
-        """The routes [L, E] of the batch's first `tokens`. A row that no layer wrote counts nothing."""
+    def fill_in(self, ids: Tensor, logits: Tensor) -> Tensor:
+        """ids [L, n, k], with this one's layers routed from logits [L, n, E] where they gave none."""
+        given = ids[self._rows]
+        return ids.index_copy(0, self._rows, given.where(given >= 0, self._choose(logits[self._rows]).to(ids.dtype)))
+
+    def count(self, tokens: int, valid: Tensor | None = None) -> Tensor:
+        """The routes [L, E] of the batch's first `tokens`, where `valid`. A row that no layer wrote counts nothing."""
         logits = self._logits[:, : SAMPLE_ROWS if self._sample else tokens]
-        parts = zip(logits.split([len(rules) for rules in self._groups]), self._groups, strict=True)
-        chosen = [choose(own, rules, self._top_k) for own, rules in parts]
-        ids = chosen[0] if len(chosen) == 1 else torch.cat(chosen)
+        ids = self._choose(logits)
         weights = (logits[..., 0] != _UNWRITTEN).int()
         if self._sample:
             picks, sizes = self._sample
             weights *= (sizes * (picks < tokens)).int()
+        if valid is not None and tokens:
+            weights *= valid[self._sample[0].clamp(max=tokens - 1)] if self._sample else valid
         counts = weights.new_zeros(len(ids), self._experts)
         counts.scatter_add_(1, ids.flatten(1), weights[..., None].expand(ids.shape).flatten(1))
         return counts.new_zeros(self._layers, self._experts).index_copy_(0, self._rows, counts)
+
+    def _choose(self, logits: Tensor) -> Tensor:
+        parts = zip(logits.split([len(rules) for rules in self._groups]), self._groups, strict=True)
+        chosen = [choose(own, rules, self._top_k) for own, rules in parts]
+        return chosen[0] if len(chosen) == 1 else torch.cat(chosen)

@@ -25,6 +25,7 @@ from moescope.hook.recording.entropy import Sample, Sampler, examine
 from moescope.hook.recording.pools import before_each_result
 from moescope.hook.recording.publisher import Publisher
 from moescope.hook.recording.ring import INPUT_TOKENS, Ring, SlotInfo
+from moescope.hook.recording.sketch import sketch_logits
 from moescope.routing.model import Model
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
@@ -169,6 +170,14 @@ class Recorder:
             self._ring.push(info, examined, inputs)
             if len(self._ring) == self._ring.size // 2:
                 self._publisher.wake()
+
+    def add_check(
+        self, id: str, positions: range, logits: torch.Tensor, ids: torch.Tensor, without_logits: list[int]
+    ) -> None:
+        """logits [L, n, E] and ids [L, n, k] of a check's tokens at these positions. `without_logits` are rows."""
+        placement = None if self._slots is None else self._placement
+        self._publisher.checks.add(id, positions, sketch_logits(logits, self.scoring), ids, without_logits, placement)
+        self.publish_soon()
 
     def place(self, placement: Placement | None) -> None:
         """Tells where the experts are from the next step on, or that this is no longer known."""

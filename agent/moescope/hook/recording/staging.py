@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from moescope.exchange.reports import Recomputed
+from moescope.hook.recording.checks import CheckRows
 from moescope.hook.recording.counting import Counts, Layers
 from moescope.hook.recording.entropy import Sample, sample_rows
 from moescope.hook.recording.recomputation import Recomputation, RoutingRule
 from moescope.hook.recording.recorder import Recorder, Step
+from moescope.routing.check_input import MAX_TOKENS
+
+# A graph cannot know whether it runs a check, so it keeps every row of the logits that fits here. A step with more
+# tokens keeps an even sample of them, and gives a check only those.
+_LOGITS_BYTES = 32 << 20
+_LEAST_KEPT = 512
 
 
 class Staging:
-    """Each layer copies its ids and a few rows of logits here; `end` counts all layers at once, outside the graph.
+    """Each layer copies its ids and its logits here; `end` counts all layers at once, outside the graph.
 
     Make it before any graph is captured. No layer indexes with an id, so no id can fault the device. References
     would not do in place of copies: engines rewrite ids in place, and compiled code reuses the memory of logits.
@@ -42,7 +50,9 @@ class Staging:
         self._top_k, self._experts = model.top_k, model.experts
         self._rows = sample_rows(model.experts)
         self.ids = torch.full((len(model.layers), max_tokens, model.top_k), -1, dtype=torch.int32, device=device)
-        self._logits = torch.zeros(len(model.layers), self._rows, model.experts, dtype=torch.float32, device=device)
+        room = max(_LEAST_KEPT, _LOGITS_BYTES // (4 * len(model.layers) * model.experts))
+        self._kept = max(self._rows, min(max_tokens, room))  # rows of logits in this step, at most
+        self._logits = torch.zeros(len(model.layers), self._kept, model.experts, dtype=torch.float32, device=device)
         self._without_logits: set[int] = set()
         self._wants_ids = self._wants_logits = replayed
         # Without graphs, indexing would cost more than the copy, in every layer of every step.
@@ -86,49 +96,90 @@ class Staging:
         except Exception as error:
             self._recorder.fail(error)
 
-    def begin(self, tokens: int, *, timed: bool = True) -> Step | None:
-        """Clears what earlier passes wrote, so that a layer that writes nothing counts nothing."""
-        step = self._recorder.begin(tokens, timed=timed)
+    def begin(self, tokens: int, *, timed: bool = True, checking: bool = False) -> Step | None:
+        """Clears what earlier passes wrote, so that a layer that writes nothing counts nothing.
+
+        `checking`: some of the tokens are a check's, so the step's time is not that of users' requests.
+        """
+        step = self._recorder.begin(tokens, timed=timed and not checking)
         if step is not None:
             self.ids[:, :tokens].fill_(-1)
             if self._recomputation:
                 self._recomputation.begin(tokens)
         if not self._replayed:
             self._wants_ids = step is not None
-            self._wants_logits = step is not None and step.sample is not None
+            self._wants_logits = step is not None and (checking or step.sample is not None)
+            self._kept = self._logits.shape[1] if checking else self._rows
         return step
 
-    def end(self, step: Step, phase: int, tokens: int, padded: int, *, start: int = 0, **known: Any) -> None:
+    def end(
+        self,
+        step: Step,
+        phase: int,
+        tokens: int,
+        padded: int,
+        *,
+        start: int = 0,
+        checks: Sequence[CheckRows] = (),
+        **known: Any,
+    ) -> None:
         """Records what was written of the batch's first `tokens` rows. `known` is as in `Recorder.end`.
 
-        The layers' sampled writes had `padded` rows, from `start` on.
+        The layers' sampled writes had `padded` rows, from `start` on. The rows of `checks` are not counted.
         """
+        kept = range(start, min(tokens, start + padded), max(-(-padded // self._kept), 1))  # rows, by their place
+        if checks and not self._set_checks_apart(checks, kept, tokens, known):
+            return
         logits: Layers | None = None
         if step.sample is not None and padded:
-            stride = -(-padded // self._rows)
-            logits = self._logits[:, : -(-min(max(tokens - start, 0), padded) // stride)]
+            every = -(-padded // (kept.step * self._rows))
+            logits, rows = self._logits[:, : len(kept) : every], kept[::every]
             if self._without_logits:
-                logits = [None if row in self._without_logits else rows for row, rows in enumerate(logits)]
-            weight = step.sample.weight * stride / step.sample.rows.step
-            step = Step(Sample(slice(start, min(tokens, start + padded), stride), weight), step.started)
+                logits = [None if row in self._without_logits else own for row, own in enumerate(logits)]
+            weight = step.sample.weight * rows.step / step.sample.rows.step
+            step = Step(Sample(slice(kept.start, kept.stop, rows.step), weight), step.started)
         if self._recomputation:
             gave_no_ids = (self.ids[:, :tokens, 0] < 0).all(1, keepdim=True)  # A layer may give both; its ids count.
-            known["recomputed"] = Counts(self._recomputation.count(tokens) * gave_no_ids)
+            known["recomputed"] = Counts(self._recomputation.count(tokens, known.get("valid")) * gave_no_ids)
             if self._recomputation.is_sampling and (report := self._recorder.reports.recomputed):
                 self._recorder.reports.recomputed = Recomputed(report.layers, time.monotonic())
         self._recorder.end(step, phase, self.ids[:, :tokens], logits, **known)
+
+    def _set_checks_apart(self, checks: Sequence[CheckRows], kept: range, tokens: int, known: dict[str, Any]) -> bool:
+        """Hands their rows to the recorder, and takes them out of `known`. False if no other token is left."""
+        valid = torch.ones(tokens, dtype=torch.bool, device=self.ids.device)
+        for check in checks:
+            valid[check.rows.start : check.rows.stop].fill_(False)
+            if check.position is not None:
+                with self._recorder.optional("checks"):
+                    self._keep_check(check.id, check.rows[: max(MAX_TOKENS - check.position, 0)], check.position, kept)
+        inputs = known.get("inputs")
+        known["inputs"] = inputs if inputs is not None and len(inputs) == tokens else None
+        known["scheduled"] = known.get("scheduled", tokens) - sum(len(check.rows) for check in checks)
+        known["valid"] = valid
+        return bool(known["scheduled"] > 0)
+
+    def _keep_check(self, id: str, rows: range, position: int, kept: range) -> None:
+        places = slice(bisect_left(kept, rows.start), bisect_left(kept, rows.stop))
+        if own := kept[places]:
+            logits, ids = self._logits[:, places], self.ids[:, own.start : own.stop : own.step]
+            if self._recomputation:
+                ids = self._recomputation.fill_in(ids, logits)
+            shift = position - rows.start
+            positions = range(own.start + shift, own.stop + shift, own.step)
+            self._recorder.add_check(id, positions, logits, ids, sorted(self._without_logits))
 
     def _place(self, row: int, start: int, tokens: int) -> torch.Tensor:
         return self.ids[row, start : start + tokens]
 
     def _sample(self, row: int, logits: torch.Tensor) -> None:
         tokens, experts = logits.shape
-        if not self._replayed and tokens <= self._rows and experts == self._experts:
+        if not self._replayed and tokens <= self._kept and experts == self._experts:
             self._kept_logits(row, tokens).copy_(logits)
             return
-        stride = (tokens + self._rows - 1) // self._rows
+        stride = (tokens + self._kept - 1) // self._kept
         if torch.compiler.is_compiling():  # A slice with a symbolic stride would fix the batch size.
-            picks = (torch.arange(self._rows, device=logits.device) * stride).clamp(max=tokens - 1)
+            picks = torch.arange((tokens + stride - 1) // stride, device=logits.device) * stride
             rows = logits[picks, : self._experts]
         else:
             rows = logits[:: max(stride, 1), : self._experts]

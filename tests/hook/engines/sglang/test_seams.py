@@ -73,7 +73,9 @@ QUICK = [f"moved {seams.FILL.places[0]}", f"changed {seams.BROADCAST.places[0]}"
 def test_a_scheduler_serves_on_with_a_true_message_when_a_seam_is_out_of_place(tmp_path, cases):
     model, cases = tiny_checkpoint(tmp_path / "model"), ["unwatched", *cases]
     script = ["python", "-P", ROOT / "tests/support/sglang_seams.py", tmp_path, *cases]
-    command = in_release(RELEASES[-1], *script, "--", "--model-path", tmp_path / "model", *ON_A_CPU)
+    command = in_release(
+        RELEASES[-1], *script, "--", "--model-path", tmp_path / "model", *ON_A_CPU, "--skip-tokenizer-init"
+    )
     run = subprocess.run(command, env=environment(tmp_path, MOESCOPE_STEERING=1), capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-6000:]
     plain, *results = (json.loads((tmp_path / f"{n}/result.json").read_text()) for n in range(len(cases)))

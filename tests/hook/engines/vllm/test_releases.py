@@ -11,6 +11,8 @@ MINORS = (24, 30, 31, 32, 33, 34, 35, 36)
 EVERYWHERE = ("COUNTING", "V2_BATCH", "RECOMPUTATION", "PLACEMENT", "RELOADS", "UPDATES", "STEERING")
 SOMEWHERE = {
     "V1_BATCH": range(34),
+    "SERVER_ARGUMENTS": range(30, 37),
+    "CHECKS": range(30, 37),
     "UNKNOWN_LAYERS": range(30, 37),
     "MICROBATCH_START": range(33, 37),
     "MONOKERNEL": range(33, 37),

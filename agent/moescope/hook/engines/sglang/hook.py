@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 
+from moescope.exchange.checks import PREFIX
 from moescope.hook.engines.sglang import seams
+from moescope.hook.engines.sglang.checks import checkable, checks_in
 from moescope.hook.engines.sglang.layers import SglangLayer, describe, ids_are_slots, read_digests, read_placement
 from moescope.hook.engines.sglang.ranks import OwnRows, SglangRank, label
 from moescope.hook.engines.sglang.rules import routing_rule
 from moescope.hook.engines.sglang.steering import FUSED, SglangSteering, refuse_everything
 from moescope.hook.facts import identify
+from moescope.hook.recording.checks import CheckRows
 from moescope.hook.recording.recomputation import RoutingRule
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.recording.staging import Staging
@@ -41,6 +44,7 @@ class SglangHook:
         self.rows: OwnRows | None = None  # None if this rank owns no tokens
         self.steering: SglangSteering | None = None
         self._layers = layers
+        self._reloads = 0
         self._position = at = SglangRank.here(runner)
         self._device = device = torch.empty(0, device=runner.device).device
         self._probe_prefix = seams.PROBE_PREFIX.target.value
@@ -98,16 +102,23 @@ class SglangHook:
         if self.steering:
             self.steering.refuse(FUSED)
 
+    def report_checkable(self, *, reloaded: bool = False) -> None:
+        """Call it only once the scheduler has taken its memory."""
+        self._reloads += reloaded
+        if self._has("checks"):
+            with self.recorder.optional("checks"):
+                self.recorder.reports.checkable = checkable(self.runner, self._position, self._device, self._reloads)
+
     def admit(self, request: Any) -> None:
         """The server warms up with an ordinary request, which only its place and its shape give away."""
         if self._warm_up is None:
             with self.recorder.optional("warm-up detection"):
-                if not request.rid.startswith(self._probe_prefix):
+                if not request.rid.startswith((self._probe_prefix, PREFIX)):
                     shape = request.sampling_params.max_new_tokens, request.sampling_params.top_k
                     self._warm_up = request.rid if shape == (_WARM_UP_TOKENS, 1) else ""
 
-    def begin(self, batch: Any) -> tuple[Step, int, int, torch.Tensor | None] | None:
-        """The step, its phase, its tokens and their ids, read before SGLang pads the ForwardBatch in place."""
+    def begin(self, batch: Any) -> tuple[Step, int, int, torch.Tensor | None, list[CheckRows]] | None:
+        """The step, its phase, its tokens, their ids and its checks, read before SGLang pads the batch in place."""
         with self.recorder.guard:
             self._follow_placement()
             self._follow_weights()
@@ -117,16 +128,17 @@ class SglangHook:
             mode, tokens = batch.forward_mode, seams.TOKENS.of(batch)
             if mode.is_idle() or not tokens or self._only_probes(batch.rids):
                 return None
-            staging = self._staging
+            staging, checks = self._staging, self._checks(batch, tokens)
             if tokens > staging.ids.shape[1]:  # Too long for any graph, so it can have buffers of its own.
                 staging = Staging(self.recorder, tokens, self._device, rules=self._rules)
-            if (step := staging.begin(tokens, timed=self._position.leads)) is None:
+            step = staging.begin(tokens, timed=self._position.leads, checking=bool(checks))
+            if step is None:
                 return None
             self.rows.staging = staging
-            return (step, self._phase(mode), tokens, batch.input_ids)
+            return step, self._phase(mode), tokens, batch.input_ids, checks
         return None
 
-    def end(self, step: Step, phase: int, tokens: int, inputs: torch.Tensor | None) -> None:
+    def end(self, step: Step, phase: int, tokens: int, inputs: torch.Tensor | None, checks: list[CheckRows]) -> None:
         with self.recorder.guard:
             assert self.rows is not None
             staging, self.rows.staging = self.rows.staging, self._staging
@@ -137,8 +149,21 @@ class SglangHook:
                 ids = staging.ids[run, :counted]
                 ids.copy_(self._layers[run.start].without_gaps(ids))
             inputs = None if inputs is None else inputs[share.start : share.stop]
-            staging.end(step, phase, counted, sampled if self._wants_logits else 0, scheduled=len(share), inputs=inputs)
+            checks = [check.within(share, 0) for check in checks]
+            if counted != len(share):  # The rows are not in the batch's order.
+                checks = [check._replace(position=None) for check in checks]
+            sampled = sampled if self._wants_logits else 0
+            staging.end(step, phase, counted, sampled, checks=checks, scheduled=len(share), inputs=inputs)
             self._follow_placement()
+
+    def _checks(self, batch: Any, tokens: int) -> list[CheckRows]:
+        if PREFIX in "".join(batch.rids or ()) and self._has("checks"):
+            with self.recorder.optional("checks"):
+                checks = checks_in(batch, tokens)
+                if any(check.position == 0 for check in checks):  # Free memory changes as the engine serves.
+                    self.report_checkable()
+                return checks
+        return []
 
     def _has(self, part: str) -> bool:
         return part not in self.recorder.reports.unavailable

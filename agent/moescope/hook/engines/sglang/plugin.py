@@ -14,6 +14,7 @@ from typing import Any
 from moescope.exchange.tuning import TuningUpdate
 from moescope.hook.engines import stand_aside
 from moescope.hook.engines.sglang import seams
+from moescope.hook.engines.sglang.checks import announce_server
 from moescope.hook.engines.sglang.hook import SglangHook
 from moescope.hook.engines.sglang.layers import find_layers
 from moescope.hook.seams import Seam, missing
@@ -28,6 +29,7 @@ _absent: dict[str, str] = {}  # why this release cannot have a part
 
 
 def install() -> None:
+    announce_server()
     # Checking a seam imports it. The launcher must not do that before it has read its arguments, and it spawns the
     # schedulers, which load plugins again.
     if "sglang.srt.managers.scheduler" not in sys.modules:
@@ -147,11 +149,14 @@ def _move_experts(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _reload(original: Original, *args: Any, **kwargs: Any) -> Any:
     if _hook:
         _hook.reloaded = True
+        _hook.report_checkable(reloaded=True)
     return original(*args, **kwargs)
 
 
 def _start(original: Original, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
+    if _hook:
+        _hook.report_checkable()
     if _hook and _hook.steering:
         with _hook.steering.guard:
             _hook.steering.start(_STARTED)

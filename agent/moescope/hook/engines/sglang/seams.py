@@ -71,6 +71,7 @@ PARALLEL = _seam("runtime_context:get_parallel")
 EXECUTION = _seam("runtime_context:get_exec")
 SCHEDULE = _seam("runtime_context:get_schedule")
 SERVING = _seam("runtime_context:get_serving")
+SPECULATION = _seam("runtime_context:get_spec")
 DISAGGREGATION = _seam("runtime_context:get_disagg")
 ALL_TO_ALL = _seam("layers.moe.utils:get_moe_a2a_backend")
 GATHERS_FP4 = _seam("layers.moe.utils:should_use_flashinfer_cutlass_moe_fp4_allgather")
@@ -107,6 +108,7 @@ PARTS = {
     "microbatches": (NEW_STAGES, RUN_STAGE),
     "warm-up detection": (GENERATE,),
     "reload detection": (RELOAD,),
+    "checks": (START, SPECULATION, *(_seam(f"{_MODE}.{name}") for name in ("is_decode", "is_target_verify"))),
     "steering": (START, BROADCAST, PROCESS, GENERATE, GPU_ROUTE, BACKEND, OUTPUT, OWN_RECORDER),
 }
 
@@ -114,8 +116,9 @@ PARTS = {
 FIELDS = (
     _seam(_RUNNER, fields="model model_config device is_draft_worker startup_weight_load forward_stream"),
     _seam(_RUNNER, fields="forward_pass_id"),
-    _seam("configs.model_config:ModelConfig", fields="model_path hf_text_config"),
+    _seam("configs.model_config:ModelConfig", fields="model_path hf_text_config dtype vocab_size is_generation"),
     _seam(_BATCH, fields="forward_mode input_ids rids tbo_parent_token_range"),
+    _seam(_BATCH, fields="extend_seq_lens_cpu extend_prefix_lens_cpu"),
     _seam(_MODE, fields="is_idle"),
     _seam(_CONFIG, fields="top_k use_grouped_topk num_expert_group topk_group scoring_func correction_bias"),
     _seam(_CONFIG, fields="custom_routing_function output_format torch_native allow_routed_experts_capture"),
@@ -137,12 +140,15 @@ FIELDS = (
         for axis in ("tp", "pp", "moe_ep", "attn_tp", "attn_cp", "attn_dp")
         for what in ("rank", "size")
     ),
-    _settings("parallel:Parallel", "dp_size dwdp_size nnodes dist_init_addr"),
+    _settings("parallel:Parallel", "dp_size dwdp_size nnodes node_rank dist_init_addr"),
     _settings("parallel:Parallel", "enable_dp_attention_local_control_broadcast"),
     _settings("exec_:ExecMoe", "ep_dispatch_algorithm ep_num_redundant_experts"),
     _settings("exec_:ExecGraph", "cuda_graph_config"),
     _settings("schedule:Schedule", "chunked_prefill_size"),
-    _settings("serving:Serving", "served_model_name skip_server_warmup"),
+    _settings("serving:Serving", "served_model_name skip_server_warmup skip_tokenizer_init"),
+    _settings("serving:Serving", "host port grpc_mode ssl_certfile"),
+    _settings("exec_:ExecFeatures", "enable_memory_saver"),
+    _settings("spec:Spec", "speculative_algorithm"),
     _settings("disagg:Disagg", "disaggregation_mode"),
 )
 

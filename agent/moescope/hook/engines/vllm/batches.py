@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from moescope.exchange.checks import check_id
 from moescope.hook.engines.vllm import seams
 from moescope.hook.override import Method, intercept
+from moescope.hook.recording.checks import CheckRows, find_checks
 from moescope.routing.steps import DECODE, MIXED, PREFILL, Array
 
 
@@ -33,8 +36,17 @@ class V2Batches:
         # Adaptive verification runs fewer tokens than were scheduled.
         return Rows(batch.num_tokens, batch.num_tokens_after_padding, microbatched, batch.input_ids)
 
-    def phase(self) -> int:
-        return _phase(self._runner.execute_model_state.input_batch.is_prefilling_np)
+    def phase(self, checking: bool) -> int:
+        batch = self._runner.execute_model_state.input_batch
+        return _phase(batch.is_prefilling_np, batch.req_ids if checking else None)
+
+    def checks(self, scheduled: Mapping[str, int]) -> list[CheckRows]:
+        batch = self._runner.execute_model_state.input_batch
+        # Adaptive verification shortens some decodes, and only the device knows which. Prompts come after those.
+        lost = int(batch.query_start_loc_np[len(batch.req_ids)]) - batch.num_tokens
+        positions = _positions(batch.num_computed_prefill_tokens_np, batch.is_prefilling_np)
+        found = find_checks(batch.req_ids, np.diff(batch.query_start_loc_np).tolist(), positions)
+        return [check.within(range(lost, lost + batch.num_tokens), 0) for check in found]
 
 
 class V1Batches:
@@ -57,9 +69,17 @@ class V1Batches:
         padded = context.batch_descriptor.num_tokens
         return Rows(scheduled, padded, context.ubatch_slices is not None, self._runner.input_ids.gpu)
 
-    def phase(self) -> int:
+    def phase(self, checking: bool) -> int:
+        return _phase(self._prefilling(), self._runner.input_batch.req_ids if checking else None)
+
+    def checks(self, scheduled: Mapping[str, int]) -> list[CheckRows]:
         batch = self._runner.input_batch
-        return _phase(batch.num_computed_tokens_cpu[: batch.num_reqs] < batch.num_prompt_tokens[: batch.num_reqs])
+        positions = _positions(batch.num_computed_tokens_cpu, self._prefilling())
+        return list(find_checks(batch.req_ids, (scheduled[request] for request in batch.req_ids), positions))
+
+    def _prefilling(self) -> Array:
+        batch = self._runner.input_batch
+        return np.asarray(batch.num_computed_tokens_cpu[: batch.num_reqs] < batch.num_prompt_tokens[: batch.num_reqs])
 
     def _note_context(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         with suppress(AssertionError):  # Outside a step there is none.
@@ -67,7 +87,13 @@ class V1Batches:
         return original(*args, **kwargs)
 
 
-def _phase(prefilling: Array) -> int:
-    """From one flag for each request."""
+def _positions(computed: Array, prefilling: Array) -> list[int | None]:
+    return [int(tokens) if in_prompt else None for tokens, in_prompt in zip(computed, prefilling, strict=False)]
+
+
+def _phase(prefilling: Array, requests: list[str] | None) -> int:
+    """From one flag for each request. With their ids, checks are left out."""
+    if requests is not None:
+        prefilling = prefilling[[at for at, request in enumerate(requests) if not check_id(request)]]
     count = np.count_nonzero(prefilling)
     return DECODE if not count else PREFILL if count == len(prefilling) else MIXED

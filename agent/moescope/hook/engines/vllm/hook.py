@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 import moescope
+from moescope.exchange.checks import PREFIX
 from moescope.hook.engines.sharded import gate_digest
 from moescope.hook.engines.vllm import seams
 from moescope.hook.engines.vllm.batches import V1Batches, V2Batches
+from moescope.hook.engines.vllm.checks import checkable
 from moescope.hook.engines.vllm.layers import VllmLayer, describe, is_opaque
 from moescope.hook.engines.vllm.placement import follow_placement
 from moescope.hook.engines.vllm.ranks import VllmRank, label
@@ -19,6 +22,7 @@ from moescope.hook.engines.vllm.steering import make_tuner, update_of
 from moescope.hook.engines.vllm.taps import Tap, hook_layer, make_tap, slow_kernels, takes_capture
 from moescope.hook.facts import identify
 from moescope.hook.override import Method, intercept, override
+from moescope.hook.recording.checks import CheckRows
 from moescope.hook.recording.recomputation import RoutingRule
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.recording.staging import Staging
@@ -55,7 +59,9 @@ class VllmHook:
         self._staging: Staging | None = None
         self._tuner: Tuner | None = None
         self._warm = False
-        self._steps = 0
+        self._steps = self._reloads = 0
+        self._worker = worker
+        self._device = moe.ep_rank if moe and moe.use_ep else None  # in the placement
         with recorder.guard:
             self._hook_layers(config, worker.device)
             runner = worker.model_runner
@@ -124,9 +130,16 @@ class VllmHook:
             return original(*args, **kwargs)
         finally:
             self._warm = True
+            self._report_checkable()
+
+    def _report_checkable(self) -> None:
+        with self.recorder.optional("checks"):
+            self.recorder.reports.checkable = checkable(self._worker, self._position, self._device, self._reloads)
 
     def _reload_then_relabel(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
+        self._reloads += 1
+        self._report_checkable()
         with self.recorder.optional("reloads"):
             if (model := self.recorder.identity.model).digests:
                 self.recorder.relabel(replace(model, digests=tuple(gate_digest(layer.gate) for layer in self._layers)))
@@ -148,17 +161,22 @@ class VllmHook:
 
         return execute_model
 
-    def _begin(self, scheduled: Any) -> tuple[Staging, Step, int] | None:
+    def _begin(self, scheduled: Any) -> tuple[Staging, Step, int, Mapping[str, int] | None] | None:
         with self.recorder.guard:
             if (update := update_of(scheduled)) and self._tuner:
                 self._tuner.apply(update, self._steps)
             if tokens := scheduled.total_num_scheduled_tokens:
                 self._steps += 1
-                if self._staging and (step := self._staging.begin(tokens, timed=self._position.leads)):
-                    return self._staging, step, tokens
+                requests = getattr(scheduled, "num_scheduled_tokens", ())
+                checking = PREFIX in "".join(requests)
+                if self._staging and (
+                    step := self._staging.begin(tokens, timed=self._position.leads, checking=checking)
+                ):
+                    return self._staging, step, tokens, scheduled.num_scheduled_tokens if checking else None
         return None
 
-    def _end(self, staging: Staging, step: Step, tokens: int) -> None:
+    def _end(self, staging: Staging, step: Step, tokens: int, requests: Mapping[str, int] | None) -> None:
+        """`requests` are the tokens scheduled for each, if one of them is a check."""
         # What holds if the runner's batch cannot be read. No row of the logits is then known to be a real token's.
         phase, own, sampled, inputs = MIXED, self._position.share(tokens), range(0), None
         with self._optional_logits:
@@ -171,5 +189,12 @@ class VllmHook:
             own = range(own.start, min(own.stop, tokens))
             inputs = rows.inputs[own.start : own.stop]
         with self._optional_phase:
-            phase = self._batches.phase()
-        staging.end(step, phase, tokens, len(sampled), start=sampled.start, scheduled=len(own), inputs=inputs)
+            phase = self._batches.phase(checking=bool(requests))
+        checks: list[CheckRows] = []
+        if requests:
+            with self.recorder.optional("checks"):
+                checks = [check.within(own, own.start) for check in self._batches.checks(requests)]
+            if any(check.position == 0 for check in checks):  # Free memory changes as the engine serves.
+                self._report_checkable()
+        known = {"scheduled": len(own), "inputs": inputs}
+        staging.end(step, phase, tokens, len(sampled), start=sampled.start, checks=checks, **known)

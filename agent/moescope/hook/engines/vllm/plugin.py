@@ -8,6 +8,7 @@ from typing import Any
 
 from moescope.hook.engines import stand_aside
 from moescope.hook.engines.vllm import seams
+from moescope.hook.engines.vllm.checks import announce_server
 from moescope.hook.engines.vllm.hook import VllmHook
 from moescope.hook.engines.vllm.layers import find_layers
 from moescope.hook.engines.vllm.steering import carry_updates
@@ -23,6 +24,7 @@ def install() -> None:
         return
     call_after(seams.INIT_DEVICE.target.owner, seams.INIT_DEVICE.target.name, _follow_loading)
     carry_updates()
+    announce_server()
 
 
 def _follow_loading(wrapper: Any, *_: Any, **__: Any) -> None:

@@ -77,7 +77,7 @@ V1_BATCH = (
     Seam(f"{_V1}.execute_model", takes=["scheduler_output"]),
     _reads(_V1, "eplb_state input_batch input_ids"),
     _reads("vllm.v1.utils:CpuGpuBuffer", "gpu"),
-    _reads("vllm.v1.worker.gpu_input_batch:InputBatch", "num_computed_tokens_cpu num_prompt_tokens num_reqs"),
+    _reads("vllm.v1.worker.gpu_input_batch:InputBatch", "num_computed_tokens_cpu num_prompt_tokens num_reqs req_ids"),
 )
 V2_BATCH = (
     _reads(f"{_V2}:GPUModelRunner", "eplb_state execute_model_state"),
@@ -111,6 +111,23 @@ PLACEMENT = (
 )
 
 RELOADS = (Seam(f"{_WORKER}.reload_weights"), Seam(f"{_WORKER}.finish_weight_update"))
+
+# Checks. The first runs in the API server's process, before that starts the engine's own.
+LAUNCHER = "vllm.entrypoints.launchers.launcher"
+SERVER_ARGUMENTS = Seam(f"{LAUNCHER}:validate_api_server_args", takes=["args"])
+CHECKS = (
+    Seam(
+        "vllm.entrypoints.common.cli_args:FrontendArgs",
+        "vllm.entrypoints.launchers.cli_args:FrontendArgs",
+        fields=["host", "port", "ssl_certfile", "ssl_keyfile", "uds"],
+    ),
+    _reads("vllm.v1.core.sched.output:SchedulerOutput", "num_scheduled_tokens"),
+    _reads("vllm.config:VllmConfig", "kv_transfer_config speculative_config"),
+    _reads("vllm.config:KVTransferConfig", "kv_role"),
+    _reads("vllm.config:ModelConfig", "dtype get_vocab_size skip_tokenizer_init"),
+    _reads("vllm.config:ParallelConfig", "data_parallel_external_lb data_parallel_hybrid_lb data_parallel_rank_local"),
+    _reads(f"{_V2}:InputBatch", "num_computed_prefill_tokens_np query_start_loc_np req_ids"),
+)
 
 # What every change travels through, a pause too.
 SCHEDULER = Seam(f"{_SCHEDULER}.__init__")

@@ -1,0 +1,56 @@
+"""Tells the agent how to reach this vLLM with a check."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any
+
+from moescope.exchange.reports import Api, Checkable
+from moescope.hook.engines import warn_on_error
+from moescope.hook.engines.vllm import seams
+from moescope.hook.engines.vllm.ranks import VllmRank
+from moescope.hook.override import call_after
+from moescope.hook.recording.checks import DISAGGREGATED, NO_TOKENIZER, has_room_for_loss
+
+# Workers do not know the server's address, but they inherit its environment.
+_ADDRESS = "MOESCOPE_SERVER_ADDRESS"
+
+
+def announce_server() -> None:
+    if seams.LAUNCHER in sys.modules and seams.SERVER_ARGUMENTS.exists:
+        call_after(seams.SERVER_ARGUMENTS.target.owner, seams.SERVER_ARGUMENTS.target.name, _note_address)
+
+
+def _note_address(*args: Any, **kwargs: Any) -> None:
+    with warn_on_error("cannot tell where this vLLM listens, so it will not be checked"):
+        given = seams.SERVER_ARGUMENTS.target.argument("args", args, kwargs)
+        if not given.uds:
+            os.environ[_ADDRESS] = json.dumps(
+                [given.host or "", given.port, bool(given.ssl_keyfile and given.ssl_certfile)]
+            )
+
+
+def checkable(worker: Any, position: VllmRank, device: int | None, reloads: int) -> Checkable:
+    config, address = worker.vllm_config, os.environ.get(_ADDRESS)
+    parallel, route = config.parallel_config, None
+    if parallel.data_parallel_size > 1 and not parallel.data_parallel_external_lb:
+        route = parallel.data_parallel_rank_local if parallel.data_parallel_hybrid_lb else position.replica
+    return Checkable(
+        api=Api(*json.loads(address)) if address else None,
+        precision=str(config.model_config.dtype).removeprefix("torch."),
+        refusal=_refusal(config),
+        replica=position.replica,
+        route=route,
+        device=device,
+        speculative=config.speculative_config is not None,
+        room_for_loss=has_room_for_loss(worker.device, config.model_config.get_vocab_size()),
+        reloads=reloads,
+    )
+
+
+def _refusal(config: Any) -> str:
+    if (transfer := config.kv_transfer_config) and transfer.kv_role in ("kv_producer", "kv_consumer"):
+        return DISAGGREGATED
+    return NO_TOKENIZER if config.model_config.skip_tokenizer_init else ""
