@@ -94,6 +94,7 @@ def schema() -> Schema:
         **{"global": mapping, "enabled": flag},
     )
     del settings["$defs"]["ControllerSettings"]["properties"]["bias_file"]
+    del settings["$defs"]["CheckSettings"]["properties"]["api_key"]  # The settings become a ConfigMap.
     definitions = settings["$defs"] | {"Settings": agent}
     return {"$schema": "http://json-schema.org/draft-07/schema#", **values, "$defs": definitions}
 

@@ -13,6 +13,7 @@ namespaces: []
 
 # The agent's settings (docs/settings.md). Running pods take up a change within about a minute.
 # On the command line a fraction needs --set-json, since --set reads it as text.
+# They become a ConfigMap, so `check.api_key` is refused; docs/kubernetes.md shows how to pass that from a Secret.
 settings: {}
 #  profile: adaptive
 #  conditions: {device_elbi: 0.6}

@@ -30,7 +30,7 @@ class Condition:
 @dataclass
 class Health:
     profile: str
-    judged: bool  # whether there have been enough tokens
+    judged: bool  # whether enough tokens, or a check with a reference, have given a verdict
     retesting: bool
     verdicts: list[Condition]
     snapshot: str | None  # the load file that was saved when a critical condition last began

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from moescope.api.check import CheckStatus
 from moescope.api.control import EngineControl
 from moescope.api.health import Health
 from moescope.exchange.reports import TuningReport, Unseen, Usage
@@ -51,7 +52,8 @@ class EngineStatus:
     counting: dict[str, list[int]] = field(default_factory=dict)  # the layers by how their routes are known
     hook_notes: list[str] = field(
         default_factory=list
-    )  # in words: layers that are not counted directly, parts that are off
+    )  # on layers that are not counted directly, and parts that are off
+    check: CheckStatus | None = None  # None for an engine that is no server
 
 
 @dataclass

@@ -62,7 +62,7 @@ def pin(
 
 @app.command(cls=Command)
 def reset(dir: Dir = None, url: Url = None, model: ModelLabel = None, engine: EngineLabel = None) -> None:
-    """Forget the baseline, pinned or learned, and learn from the next tokens."""
+    """Accept the model as it is: forget the baseline, and take the latest check as the reference."""
     _print(Client.find(dir, url, model, engine).call("DELETE", "baseline", BaselineStatus))
 
 

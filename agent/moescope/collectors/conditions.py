@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from moescope.collectors.metric import ENGINE, LAYER, Metric, Sample
-from moescope.health.verdict import CONDITIONS
+from moescope.health.verdict import CHECK_CONDITIONS, CONDITIONS
 from moescope.monitor.engine import Engine
 from moescope.monitor.monitor import Monitor
 from moescope.settings.conditions import FIXED_ONLY
@@ -13,7 +13,7 @@ from moescope.settings.conditions import FIXED_ONLY
 CONDITION = Metric(
     "moe_condition",
     "gauge",
-    "1 while the condition holds, else 0. Absent until there are enough tokens to judge.",
+    "1 while the condition holds, else 0. Absent until enough tokens, or a check, can judge it.",
     (*ENGINE, "condition", "severity"),
 )
 DRIFT = Metric("moe_drift", "gauge", "Jensen-Shannon divergence of the load from the baseline, in bits.", LAYER)
@@ -45,11 +45,12 @@ def _samples(engine: Engine) -> Iterator[Sample]:
     yield BASELINE_TOKENS(round(judge.baseline.tally.tokens.max()), *labels)
     yield BASELINE_READY(int(judge.ready), *labels)
     yield BASELINE_PINNED(int(judge.baseline.pinned), *labels)
+    holding = {verdict.condition for verdict in engine.health.verdicts}
+    known = (CHECK_CONDITIONS if engine.health.check else {}) | (CONDITIONS if judge.judged else {})
+    for condition, (severity, _) in known.items():
+        yield CONDITION(int(condition in holding), *labels, condition, severity)
     if not judge.judged:
         return
-    holding = {verdict.condition for verdict in engine.health.verdicts}
-    for condition, (severity, _) in CONDITIONS.items():
-        yield CONDITION(int(condition in holding), *labels, condition, severity)
     for layer, bits in zip(engine.model.layers, judge.drift.tolist(), strict=True):
         yield DRIFT(bits, *labels, str(layer))
     if judge.ready:

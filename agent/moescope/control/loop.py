@@ -8,6 +8,7 @@ from moescope.api.control import EngineControl, Recommendation, Request
 from moescope.control import status
 from moescope.control.advice import advice, needed_actions
 from moescope.control.automatic import Controller, allowed
+from moescope.control.checks.checker import Checker
 from moescope.control.config import ConfigFollower
 from moescope.control.jobs import Job
 from moescope.control.journal import Journal
@@ -26,8 +27,9 @@ _REMEMBERED_JOBS = 64
 class EngineLoop:
     """One engine's share of the loop."""
 
-    def __init__(self, reconciler: Reconciler) -> None:
+    def __init__(self, reconciler: Reconciler, checker: Checker) -> None:
         self.reconciler = reconciler
+        self.checker = checker
         self.controller = Controller(reconciler)
         self.config = ConfigFollower(reconciler)
         self._changing: list[Job] = []  # a person's latest request that is not a dry run
@@ -35,6 +37,7 @@ class EngineLoop:
 
     def tick(self, now: float, frozen: bool) -> None:
         self.reconciler.tick(now)
+        self.checker.tick(now)
         self._dry_runs = [job for job in self._dry_runs if job.running]
         for job in (*self._changing, *self._dry_runs, *self.config.jobs):
             job.advance()
@@ -82,11 +85,12 @@ class ControlLoop:
 
     def of(self, engine: Engine) -> EngineLoop:
         if engine.key not in self._loops:
-            self._loops[engine.key] = EngineLoop(Reconciler(engine, self.monitor.settings, self.journal))
+            reconciler = Reconciler(engine, self.monitor.settings, self.journal)
+            self._loops[engine.key] = EngineLoop(reconciler, Checker(engine, self.monitor))
         loop = self._loops[engine.key]
         if loop.reconciler.engine is not engine:
             loop.cancel("the engine has changed")
-            loop.reconciler.engine = engine
+            loop.reconciler.engine = loop.checker.engine = engine
         return loop
 
     def tick(self, now: float) -> None:

@@ -11,12 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from moescope.api.check import FAILING, CheckReport
 from moescope.api.health import BaselineStatus, Condition, Health
 from moescope.errors import MoescopeError
 from moescope.health.baseline import Baseline
+from moescope.health.checks.compare import verdict_of
 from moescope.health.judge import Judge
 from moescope.health.store import BaselineStore, read_baseline
-from moescope.health.verdict import Verdict
+from moescope.health.verdict import SEVERITIES, Verdict
 from moescope.routing.model import Model
 from moescope.routing.tally import Tally
 from moescope.settings.files import written_at
@@ -37,6 +39,10 @@ class EngineHealth:
         self.judge = Judge(model, settings().profile, settings().conditions)
         self.verdicts: list[Verdict] = []
         self.retesting = False  # a critical verdict has been starved of tokens, so the gateway should send some
+        self.fed = 0.0  # tokens so far
+        self.check: CheckReport | None = None  # the latest of the worst replica
+        self._cleared_at = -math.inf  # when the latest check began, if it found nothing
+        self._check_decides = False
         self._settings = settings
         self._store = BaselineStore(state_dir, model)
         self._problems: dict[str, str] = {}
@@ -51,10 +57,29 @@ class EngineHealth:
     def baseline(self) -> Baseline:
         return self.judge.baseline
 
+    @property
+    def judged(self) -> bool:
+        """Whether enough tokens, or a check with a reference, have given a verdict."""
+        return self.judge.judged or (self.check is not None and self.check.verdict != "unknown")
+
+    @property
+    def suspect(self) -> bool:
+        return self.check is not None and self.check.verdict in FAILING
+
+    def take_check(self, report: CheckReport | None, began: float | None, *, decides_gateway: bool) -> None:
+        """`decides_gateway`: checks are running, so users' requests need not test a model with a critical condition."""
+        self._check_decides = decides_gateway
+        if report is not self.check:
+            self.check = report
+            self._announce()
+        self._cleared_at = -math.inf if began is None or self.suspect else began
+        self.retesting = self.retesting and not self.suspect
+
     def feed(self, block: Tally, steered: bool = False) -> None:
         self._tokens += block.tokens.max()
+        self.fed += block.tokens.max()
         window = self.judge.window
-        self.judge.feed(block, steered)
+        self.judge.feed(block, steered or self.suspect)
         if self.judge.window is not window:
             self._announce()
 
@@ -64,7 +89,9 @@ class EngineHealth:
         if not self.critical or self._tokens >= limits.window_tokens + limits.confirm_tokens:
             self._tokens, self._tokens_since = 0, now
         self._tokens_since = min(self._tokens_since, now)
-        self.retesting = 0 < limits.retest_seconds <= now - self._tokens_since
+        starved = 0 < limits.retest_seconds <= now - self._tokens_since
+        cleared = self._cleared_at > self._tokens_since or not self._check_decides
+        self.retesting = starved and cleared and not self.suspect
         # A young baseline is worth saving as often as it doubles.
         doubled = self.baseline.tally.tokens.max() > 2 * self._saved.tally.tokens.max()
         if doubled or now - self._saved_at >= SAVE_SECONDS:
@@ -97,7 +124,7 @@ class EngineHealth:
     def describe(self, stale: bool = False) -> Health:
         """The verdicts of a `stale` engine are about the past, and are left out."""
         verdicts = [] if stale else [Condition(**vars(verdict)) for verdict in self.verdicts]
-        judged, snapshot = self.judge.judged and not stale, str(self._snapshot) if self._snapshot else None
+        judged, snapshot = self.judged and not stale, str(self._snapshot) if self._snapshot else None
         return Health(self.judge.profile, judged, self.retesting, verdicts, snapshot, self.describe_baseline())
 
     def describe_baseline(self) -> BaselineStatus:
@@ -110,7 +137,11 @@ class EngineHealth:
 
     def _announce(self) -> None:
         before = {verdict.condition for verdict in self.verdicts}
-        self.verdicts = self.judge.verdicts
+        # A damaged model routes otherwise too, which must not be put down to the traffic.
+        routing = [verdict for verdict in self.judge.verdicts if verdict.condition != "drift" or not self.suspect]
+        checked = verdict_of(self.check) if self.check else None
+        found = [checked, *routing] if checked else routing
+        self.verdicts = sorted(found, key=lambda verdict: -SEVERITIES.index(verdict.severity))
         for name in before - {verdict.condition for verdict in self.verdicts}:
             log.info("%r: %s has resolved", self.model.name, name)
         for verdict in self.verdicts:
@@ -118,7 +149,7 @@ class EngineHealth:
                 continue
             level = logging.INFO if verdict.severity == "info" else logging.WARNING
             log.log(level, "%r: %s %s. %s", self.model.name, verdict.severity, verdict.condition, verdict.summary)
-            if verdict.severity == "critical" and (keep := self.judge.settings.snapshots):
+            if verdict.severity == "critical" and verdict is not checked and (keep := self.judge.settings.snapshots):
                 with self._noting("snapshot", "No snapshot was saved"):
                     self._snapshot = self._store.snapshot(verdict.condition, self.judge.window, keep)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from moescope.collectors.agent import AgentCollector
 from moescope.collectors.cache import CacheCollector
+from moescope.collectors.check import CheckCollector
 from moescope.collectors.conditions import ConditionsCollector
 from moescope.collectors.control import ControlCollector
 from moescope.collectors.engine import EngineCollector
@@ -52,6 +53,7 @@ class Agent:
                 RoutingCollector(self.monitor),
                 EngineCollector(self.monitor),
                 ConditionsCollector(self.monitor),
+                CheckCollector(self.control),
                 CacheCollector(self.monitor),
                 ControlCollector(self.control),
                 self.gpus,

@@ -35,7 +35,7 @@ def router(agent: Agent) -> APIRouter:
             if ill:
                 body = Gateway("retesting" if all(found.health.retesting for found in ill) else "critical", conditions)
             else:
-                body = Gateway("ok" if any(found.health.judge.judged for found in asked) else "unknown", [])
+                body = Gateway("ok" if any(found.health.judged for found in asked) else "unknown", [])
         return json_response(body, 503 if body.status == "critical" else 200, {"Cache-Control": "no-store"})
 
     @routes.get("/baseline")
@@ -72,10 +72,12 @@ def router(agent: Agent) -> APIRouter:
 
     @routes.delete("/baseline")
     def reset(model: str | None = None, engine: str | None = None) -> BaselineStatus:
-        """Forgets the baseline, pinned or learned."""
+        """Forgets the baseline, pinned or learned, and takes the latest check as the reference."""
         with monitor.lock:
-            health = monitor.find(model, engine).health
-            health.reset()
-            return health.describe_baseline()
+            found = monitor.find(model, engine)
+            if not (found.health.suspect and found.health.describe_baseline().file):  # That one cannot be reset.
+                found.health.reset()
+            agent.control.of(found).checker.accept()
+            return found.health.describe_baseline()
 
     return routes

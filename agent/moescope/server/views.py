@@ -10,8 +10,9 @@ from fastapi import APIRouter, Response
 from pydantic_core import to_json
 
 from moescope import __version__
-from moescope.api.control import EngineControl
 from moescope.api.status import EngineStatus, Heatmap, PlacementStatus, RankStatus, RecentTrends, Status
+from moescope.control.checks.targets import SERVERS
+from moescope.control.loop import ControlLoop
 from moescope.demo.fault import Fault
 from moescope.errors import MoescopeError
 from moescope.exchange.rank import RankState
@@ -47,7 +48,7 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
                 problems=agent.problems,
                 notes=list(monitor.notes),
                 demo=fault.model_dump() if fault else None,
-                engines=[_engine(found, agent.control.describe(found)) for found in matching(monitor, model, engine)],
+                engines=[_engine(found, agent.control) for found in matching(monitor, model, engine)],
                 gpus=agent.gpus.snapshot(),
                 gpu_problem=agent.gpus.problem,
             )
@@ -113,7 +114,7 @@ def json_response(answer: object, status: int = 200, headers: dict[str, str] | N
     return Response(to_json(answer, inf_nan_mode="null"), status, headers, "application/json")
 
 
-def _engine(engine: Engine, control: EngineControl) -> EngineStatus:
+def _engine(engine: Engine, control: ControlLoop) -> EngineStatus:
     model, identity, window = engine.model, engine.latest.identity, engine.window
     measures = vars(engine.measures) | {"overflow": engine.measures.overflow}
     return EngineStatus(
@@ -139,7 +140,8 @@ def _engine(engine: Engine, control: EngineControl) -> EngineStatus:
         mean={name: layer_mean(values) for name, values in measures.items()},
         by_layer={name: _rounded(values) for name, values in measures.items()},
         health=engine.health.describe(engine.stale),
-        control=control,
+        control=control.describe(engine),
+        check=control.of(engine).checker.describe() if identity.kind in SERVERS else None,
         counting=engine.counting,
         hook_notes=list(_hook_notes(engine)),
     )

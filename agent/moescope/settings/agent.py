@@ -15,6 +15,7 @@ from pydantic_settings import (
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
 from moescope.routing.tally import CAPACITY_FACTOR
+from moescope.settings.check import CheckSettings
 from moescope.settings.conditions import ConditionSettings, Profile
 from moescope.settings.controller import AutoName, ControllerSettings
 from moescope.settings.files import UserPath
@@ -41,7 +42,7 @@ class Settings(BaseSettings):
         None, description="A file that holds the token, and is read again when it changes."
     )
     state_dir: UserPath | None = Field(
-        None, description="For baselines, snapshots and the journal. By default, under ~/.local/state/moescope."
+        None, description="For baselines, checks, snapshots and the journal. By default, under ~/.local/state/moescope."
     )
     baseline: UserPath | None = Field(None, description="A trace or load file to pin as the baseline.")
     window_seconds: float = Field(60, ge=1, le=86400, description="The sliding window of the gauges and the page.")
@@ -51,6 +52,7 @@ class Settings(BaseSettings):
         0, ge=0, le=1024, description="GPUs to spread the experts over, in order, if the engine has no placement."
     )
     expert_series_limit: int = Field(200_000, ge=0, description="The most series that /metrics/experts serves.")
+    check: CheckSettings = CheckSettings()
     conditions: ConditionSettings = ConditionSettings()
     controller: ControllerSettings = ControllerSettings()
 

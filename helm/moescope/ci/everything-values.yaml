@@ -2,6 +2,7 @@ imagePullSecrets: [{name: registry}]
 namespaces: [inference]
 settings:
   conditions: {device_elbi: 0.6, device_elbi_action: 0.5, baseline_tokens: 20000000}
+  check: {interval_seconds: 600}
 baseline: '{"logical_count": [[4000, 3000, 2000, 1000]]}'
 variants:
   strict: {settings: {profile: fixed}}

@@ -1,0 +1,207 @@
+"""One engine's checks over time. Call it under the monitor's lock; it never waits for the engine."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import Counter
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import NamedTuple
+
+from moescope.api.check import FAILING, VERDICTS, CheckReport, CheckStatus
+from moescope.control.checks.problems import Mendable, NotReady
+from moescope.control.checks.round import Outcome, Round
+from moescope.control.checks.targets import SERVERS, replicas_of, tuning_of, with_holders
+from moescope.control.checks.timing import Signs, Timing
+from moescope.errors import MoescopeError
+from moescope.health.checks.references import References
+from moescope.health.checks.store import ReferenceStore
+from moescope.health.verdict import CHECK_CONDITIONS
+from moescope.monitor.engine import Engine
+from moescope.monitor.monitor import Monitor
+from moescope.routing.check import Check
+
+_DISABLED = "`check.enabled` is false, so checks run only when they are asked for"
+
+log = logging.getLogger("moescope")
+
+
+class _Running(NamedTuple):
+    future: Future[Outcome]
+    work: Round
+    signs: Signs
+    began: float
+    asked: bool
+
+
+class Checker:
+    def __init__(self, engine: Engine, monitor: Monitor) -> None:
+        self.engine = engine  # A restart on other weights replaces it.
+        self.rounds: Counter[str] = Counter()  # by the worst verdict, or "failed"
+        self._monitor = monitor
+        self._store = ReferenceStore(monitor.state_dir, engine.key)
+        self._references: References | None = None  # read when the first check needs it
+        self._timing = Timing()
+        self._reports: dict[int, CheckReport] = {}
+        self._unsteered: dict[int, CheckReport] = {}  # the last reports made without steering
+        self._worst: tuple[Check, str] | None = None  # the latest check of the worst replica, and its tuning
+        self._judged: tuple[Signs, float] | None = None  # of the reports, and when their round began
+        self._running: _Running | None = None
+        self._asked = False
+        self._problem = self._remedy = self._store_problem = ""
+
+    def ask(self) -> None:
+        """Starts a round now, or after the one that is running. Raises MoescopeError if none can run."""
+        replicas_of(self.engine)
+        self._asked = True
+        self.tick(self.engine.now)
+
+    def tick(self, now: float) -> None:
+        if self._running and self._running.future.done():
+            self._finish(now)
+        if not any(each.verdict in FAILING for each in self._reports.values()):
+            self._drop_reports_of_other_ranks()
+        if not self._running:
+            self._start_if_due(now)
+        checks_run = self._monitor.settings().check.enabled and not self._problem
+        began = self._judged[1] if self._judged else None
+        self.engine.health.take_check(self._worst_report(), began, decides_gateway=checks_run)
+
+    def accept(self) -> None:
+        """Takes the model as it is for the reference. One that is not finite is found again by the next check."""
+        check, tuning = self._worst or (None, "")
+        self._references, self._running = References(None if tuning else check), None
+        self._save(self._references.plain)
+        self._reports, self._unsteered, self._judged = {}, {}, None
+        self._timing.forget()
+        self.tick(self.engine.now)
+
+    def latest(self) -> Check:
+        if self._worst is None:
+            raise MoescopeError("no check of this engine has run yet")
+        if self._worst[1]:
+            raise MoescopeError("steering was in force, so this check compares with no other; run `rebalance --reset`")
+        return self._worst[0]
+
+    def describe(self) -> CheckStatus:
+        age = self.engine.now - self._judged[1] if self._judged else None
+        problem = self._problem or ("" if self._monitor.settings().check.enabled else _DISABLED)
+        reports, running = list(self._reports.values()), self._asked or self._running is not None
+        failed = bool(self._problem)
+        remedy = self._remedy if failed else ""
+        return CheckStatus(self._worst_report(), reports, age, problem, running, failed, self._store_problem, remedy)
+
+    def _worst_report(self) -> CheckReport | None:
+        return max(self._reports.values(), key=lambda report: VERDICTS.index(report.verdict), default=None)
+
+    def _signs(self) -> Signs:
+        engine, health = self.engine, self.engine.health
+        ranks = engine.ranks
+        reloads = sum(rank.reports.checkable.reloads for rank in ranks if rank.reports.checkable)
+        placements = tuple(hash(rank.placement.slots.tobytes()) for rank in ranks if rank.placement)
+        computation, setup = (
+            (engine.model.digests, reloads, tuning_of(engine)),
+            (placements, self._monitor.settings().check),
+        )
+        raised = frozenset(verdict.condition for verdict in health.verdicts if verdict.severity != "info")
+        conditions = raised.difference(CHECK_CONDITIONS)
+        instances = frozenset(rank.instance for rank in ranks)
+        return Signs(instances, computation, setup, conditions, bool(health.critical), health.fed)
+
+    def _start_if_due(self, now: float) -> None:
+        settings = self._monitor.settings()
+        try:
+            replicas = replicas_of(self.engine)
+        except MoescopeError as error:
+            self._asked = False
+            self._note(error)
+            return
+        signs, limits = self._signs(), (settings.check.interval_seconds, settings.conditions.retest_seconds)
+        if not self._timing.failures:
+            self._problem = ""
+        if not self._asked and not (settings.check.enabled and self._timing.is_due(signs, now, *limits)):
+            if not settings.check.enabled:
+                self._drop_reports_of_other_ranks()
+            return
+        asked, self._asked = self._asked, False
+        if self._references is None or (self._references.pinned and not settings.check.reference):
+            self._references = self._load()
+        state = self.engine.model, tuning_of(self.engine), self._references, self._unsteered
+        work, future = Round(replicas, *state, settings.check, self._monitor.folder), Future[Outcome]()
+        threading.Thread(target=_run, args=(work, future), name="check", daemon=True).start()
+        self._running = _Running(future, work, signs, now, asked)
+
+    def _finish(self, now: float) -> None:
+        assert self._running
+        (future, work, signs, began, asked), self._running = self._running, None
+        interval, current = work.settings.interval_seconds, self._signs()
+        if (error := future.exception()) is not None:
+            self.rounds["failed"] += not isinstance(error, NotReady)
+            self._timing.failed(now, interval, not_ready=isinstance(error, NotReady))
+            self._note(error)
+            return
+        if (current.instances, current.computation) != (signs.instances, signs.computation):
+            # What it saw may be of neither state.
+            self._asked = self._asked or asked
+            self._timing.failed(now, interval, not_ready=True)
+            return
+        outcome, self._problem = future.result(), ""
+        references = outcome.references
+        if references.plain is not work.references.plain and not (references.pinned or references.doubted):
+            self._save(references.plain)
+        self._references, self._judged = references, (signs, began)
+        self._reports = {number: with_holders(report, self.engine) for number, report in outcome.reports.items()}
+        if len(self._reports) > 1:
+            self._reports = {number: _naming_replica(report) for number, report in self._reports.items()}
+        if not work.tuning:
+            self._unsteered = self._reports
+        worst = self._worst_report()
+        assert worst and worst.replica is not None
+        self._worst = outcome.checks[worst.replica], work.tuning
+        self.rounds[worst.verdict] += 1
+        self._timing.checked(signs, now)
+
+    def _note(self, error: BaseException) -> None:
+        problem = str(error) if isinstance(error, MoescopeError) else f"{type(error).__name__}: {error}"
+        if not isinstance(error, NotReady):
+            self._drop_reports_of_other_ranks()
+            if problem != self._problem and self.engine.latest.identity.kind in SERVERS:
+                trace = None if isinstance(error, MoescopeError) else error
+                log.warning("%r cannot be checked: %s", self.engine.model.name, problem, exc_info=trace)
+        self._problem, self._remedy = problem, error.remedy if isinstance(error, Mendable) else ""
+
+    def _drop_reports_of_other_ranks(self) -> None:
+        """After a restart a bad verdict holds until the next check, if there will be one. A good one never does."""
+        if self._judged and self._judged[0].instances != {rank.instance for rank in self.engine.ranks}:
+            self._reports, self._unsteered, self._judged, self._worst = {}, {}, None, None
+
+    def _load(self) -> References:
+        try:
+            return References(self._store.load())
+        except MoescopeError as error:
+            self._note_store(f"The stored reference check was ignored: {error}")
+            return References()
+
+    def _save(self, check: Check | None) -> None:
+        try:
+            self._store.save(check)
+        except MoescopeError as error:
+            self._note_store(f"The reference check will not survive a restart: {error}")
+
+    def _note_store(self, problem: str) -> None:
+        if problem != self._store_problem:
+            log.warning("%r: %s", self.engine.model.name, problem)
+        self._store_problem = problem
+
+
+def _run(work: Round, future: Future[Outcome]) -> None:
+    try:
+        future.set_result(work.run())
+    except Exception as error:
+        future.set_exception(error)
+
+
+def _naming_replica(report: CheckReport) -> CheckReport:
+    name = f"Replica {report.replica}: "
+    return replace(report, summary=name + report.summary.removeprefix(name)) if report.verdict in FAILING else report

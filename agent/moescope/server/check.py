@@ -1,0 +1,41 @@
+"""The routes behind `moescope check`."""
+
+from __future__ import annotations
+
+import io
+
+from fastapi import APIRouter, Response
+
+from moescope.api.check import CheckStatus
+from moescope.formats.check import dump_check
+from moescope.server.agent import Agent
+from moescope.server.views import json_response
+
+
+def router(agent: Agent) -> APIRouter:
+    routes = APIRouter()
+    monitor = agent.monitor
+
+    @routes.get("/check", response_model=CheckStatus)
+    def describe(model: str | None = None, engine: str | None = None) -> Response:
+        """The latest check of each replica, and why checks do not run."""
+        with monitor.lock:
+            return json_response(agent.control.of(monitor.find(model, engine)).checker.describe())
+
+    @routes.post("/check", response_model=CheckStatus)
+    def start(model: str | None = None, engine: str | None = None) -> Response:
+        """Starts a check. It has ended when `running` is false again."""
+        with monitor.lock:
+            checker = agent.control.of(monitor.find(model, engine)).checker
+            checker.ask()
+            return json_response(checker.describe())
+
+    @routes.get("/check/file", response_class=Response)
+    def download(model: str | None = None, engine: str | None = None) -> Response:
+        """The latest check of the worst replica, as a file."""
+        with monitor.lock:
+            check = agent.control.of(monitor.find(model, engine)).checker.latest()
+        dump_check(file := io.BytesIO(), check)
+        return Response(file.getvalue(), media_type="application/octet-stream")
+
+    return routes
