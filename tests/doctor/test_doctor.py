@@ -18,6 +18,7 @@ from moescope.exchange.reports import Unseen
 from moescope.exchange.writer import RankWriter
 from tests.support.agent import MOESCOPE, eventually, identity, process, random_steps, running_agent
 from tests.support.nvml import FakeNvml, uuid
+from tests.support.stand_in_vllm import PATIENT, await_verdict, stand_in_vllm
 
 IDLE = "import psutil, time; print(flush=True); time.sleep(600)"
 
@@ -100,6 +101,36 @@ def test_it_follows_an_engine_from_absent_through_faults_to_ended(folder):
         finds(folder, "has stopped recording: ValueError: odd shape")
         writer.close()
         finds(folder, " ended ")
+
+
+def test_it_says_why_checks_cannot_run_and_then_what_they_find(folder, tmp_path):
+    key = tmp_path / "key"
+    with (
+        running_agent(folder, env=PATIENT | {"MOESCOPE_CHECK__API_KEY_FILE": str(key)}) as agent,
+        stand_in_vllm(folder, RankWriter(folder, identity(range(8))), key="s3cret") as engine,
+    ):
+        finds(folder, f"is not being checked: {key}: No such file")
+        for text, words in (("", "wants an API key"), ("wrong", "refuses the agent's API key")):
+            key.write_text(text)
+            agent.write("POST", "/api/v1/check")
+            finds(folder, words)
+        key.write_text("s3cret\n")
+        await_verdict(agent, "unknown")
+        assert "note   check" in finds(folder, "gave `unknown`", 0)
+        await_verdict(agent, "same")
+        assert "ok     check" in finds(folder, "gave `same`", 0)
+        engine.damaged_row = 3
+        await_verdict(agent, "broken")
+        output = finds(folder, "gave `broken`: The loss has risen", 0)
+        assert "s3cret" not in output + agent.get("/api/v1/status").text + agent.get("/metrics").text
+
+
+def test_checks_that_are_turned_off_are_no_fault(folder):
+    with (
+        running_agent(folder, env=PATIENT | {"MOESCOPE_CHECK__ENABLED": "false"}),
+        stand_in_vllm(folder, RankWriter(folder, identity())),
+    ):
+        finds(folder, "`check.enabled` is false", 0)
 
 
 def test_broken_nvml_is_a_fault_only_for_an_engine_on_gpus(folder, tmp_path):

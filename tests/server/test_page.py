@@ -4,10 +4,11 @@ import subprocess
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from moescope.exchange.reports import Recomputed
+from moescope.exchange.reports import Checkable, Recomputed
 from moescope.exchange.writer import RankWriter
 from tests.support.agent import identity, random_steps, running_agent
 from tests.support.prometheus import program
+from tests.support.stand_in_vllm import PATIENT, await_verdict, stand_in_vllm
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 expect.set_options(timeout=60_000)
@@ -80,3 +81,34 @@ def test_the_page_says_which_layers_are_recomputed_and_which_parts_are_off(page,
         page.goto(agent.url)
         expect(page.locator("#notices")).to_contain_text("routes by itself in layer 1, so the routes are recomputed")
         expect(page.locator("#notices")).to_contain_text("without phase: it has no <Batch>")
+
+
+def test_the_page_shows_each_replicas_check_without_any_traffic(page, folder):
+    first, second = (RankWriter(folder, identity(range(8), rank=rank, ranks=2)) for rank in (0, 1))
+    first.reports.recomputed = Recomputed((1,))  # Its notice must not come before the critical one.
+    with (
+        stand_in_vllm(folder, first),
+        stand_in_vllm(folder, second, replica=1) as engine,
+        running_agent(folder, env=PATIENT) as agent,
+    ):
+        page.goto(agent.url)
+        expect(page.locator("#check .pill")).to_have_text(["unknown", "same"])
+        expect(page.locator("#health")).to_have_text("Idle")
+        await_verdict(agent, "same")
+        expect(page.locator("#health")).to_have_text("Check passed")
+        expect(page.locator("#check-age")).to_contain_text(" ago")
+
+        engine.damaged_row = 3
+        await_verdict(agent, "broken")
+        expect(page.locator("#health")).to_have_text("critical: model broken")
+        expect(page.locator("#notices .card").first).to_contain_text("It starts in layer 3")
+        expect(page.locator("#check tbody tr").last.locator("td")).to_contain_text(["1", "broken", "5.000", "2.000"])
+
+
+def test_the_page_says_in_plain_text_why_checks_do_not_run(page, folder):
+    with running_agent(folder, env=PATIENT) as agent:
+        writer = RankWriter(folder, identity())
+        writer.reports.checkable = Checkable(None, "bfloat16", refusal="it has <b>no</b> use")
+        writer.publish()
+        page.goto(agent.url)
+        expect(page.locator("#check-result")).to_have_text("not running it has <b>no</b> use")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from moescope import __version__
 from moescope.api.status import EngineStatus, Status
 from moescope.collectors.nvml.device import device_count
+from moescope.doctor.check import diagnose_checks
 from moescope.doctor.diagnosis import Diagnosis
 from moescope.errors import MoescopeError
 
@@ -76,6 +77,8 @@ def _check_engine(engine: EngineStatus) -> Iterator[Diagnosis]:
         yield Diagnosis("note", "engine", f"only some ranks of {name} publish here", remedy)
     yield from (Diagnosis("note", "hook", note) for note in engine.hook_notes)
     yield from _check_coverage(name, engine)
+    if engine.check:
+        yield from diagnose_checks(name, engine.check)
 
 
 def _is_within(version: str, oldest: str, newest: str) -> bool:

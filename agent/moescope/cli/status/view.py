@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from moescope.api.status import EngineStatus, Heatmap, RecentTrends, Status
+from moescope.cli.status.check import check_lines
 from moescope.errors import printable
 
 _TONES = {"info": "blue", "warning": "yellow", "critical": "bold red"}
@@ -26,7 +27,7 @@ _TRENDS = {  # the title, the format, and the least range that the bars span
 }
 _COLUMNS = {"elbi": ("ELBI", ".2f"), "router_entropy": ("entropy", ".2f"), "overflow": ("overflow", ".1%")}
 _COLUMN_WIDTH = 9
-_OTHER_LINES = 18  # that an engine takes beside its heatmap
+_OTHER_LINES = 20  # that an engine takes beside its heatmap
 
 
 class EngineView(NamedTuple):
@@ -83,10 +84,23 @@ def _summary(status: Status, engine: EngineStatus) -> Iterator[Text]:
         text = f"{verdict.severity} {verdict.condition}: {verdict.summary} {verdict.advice}"
         yield _line(text, _TONES[verdict.severity])
     if not health.verdicts and not engine.stale:
-        yield _line("Healthy.", "green") if health.judged else _line("Too few tokens to judge.")
+        yield _without_conditions(engine)
+    if engine.check and not engine.stale:
+        yield from (_line(*line) for line in check_lines(engine.check))
     yield from (_line(note, "blue") for note in health.baseline.notes)
     yield from (_line(f"In force ({change.source}): {change.text}", "blue") for change in control.in_force)
     yield from (_line(f"Recommended: {advice.text}", "yellow") for advice in control.recommendations)
+
+
+def _without_conditions(engine: EngineStatus) -> Text:
+    """A check that passes makes `judged` true by itself, so then the routing may still be unjudged."""
+    if not engine.health.judged:
+        return _line("Too few tokens to judge.")
+    if not (engine.check and engine.check.worst):
+        return _line("Healthy.", "green")
+    if engine.check.worst.verdict == "unknown":
+        return _line("No fault in the routing; the check has no verdict.")
+    return _line("The check passed, and no condition holds.", "green")
 
 
 def _trends(view: EngineView) -> Iterator[Text]:

@@ -2,7 +2,7 @@
 
 import { drawHeatmap, drawLegend, drawTimeline, drawTrend } from "./charts.js";
 import * as panels from "./panels.js";
-import { $, element, fill, fixed, percent, whole } from "./text.js";
+import { $, duration, element, fill, fixed, percent, whole } from "./text.js";
 
 const POLL_MS = 1000;
 const TRENDS = {
@@ -89,6 +89,10 @@ function render() {
   fill($("signals"), panels.signals(engine, value));
   fill($("engine"), panels.engineFacts(status, engine));
   fill($("control"), panels.controller(engine.control));
+  const check = engine.stale ? null : engine.check;
+  $("check").hidden = !check;
+  fill($("check-age"), check?.worst ? [`${duration(check.age_seconds)} ago`] : []);
+  fill($("check-result"), check ? panels.check(check) : []);
 
   for (const [name, trend] of Object.entries(TRENDS)) {
     const [title, output, canvas] = $(name).querySelectorAll("span, output, canvas");

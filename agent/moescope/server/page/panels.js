@@ -7,8 +7,32 @@ export function health(engine) {
   const worst = engine.health.verdicts.find((verdict) => verdict.severity !== "info");
   if (worst) return [worst.severity, `${worst.severity}: ${words(worst.condition)}`];
   if (!engine.up && engine.kind !== "replay") return ["warning", "Not recording"];
+  // A check that passes makes `judged` true by itself, so then the routing may still be unjudged.
+  const checked = engine.check?.worst?.verdict;
+  if (checked === "same" || checked === "changed") return ["ok", "Check passed"];
   if (!engine.window_tokens) return ["", "Idle"];
-  return engine.health.judged ? ["ok", "Healthy"] : ["", "Too few tokens to judge"];
+  if (!engine.health.judged) return ["", "Too few tokens to judge"];
+  return checked ? ["", "No fault in the routing"] : ["ok", "Healthy"];
+}
+
+const CHECK_TONES = { same: "ok", changed: "info", unknown: "", suspect: "warning", broken: "critical" };
+
+export function check({ replicas, problem, failed, note }) {
+  const rows = replicas.map((own) => [
+    String(own.replica),
+    element("span", { className: `pill ${CHECK_TONES[own.verdict]}` }, own.verdict),
+    fixed(3)(own.loss),
+    fixed(3)(own.reference_loss),
+    own.summary,
+  ]);
+  const first = replicas.length > 1 ? 0 : 1; // One replica needs no number.
+  const headings = ["Replica", "Verdict", "Loss", "Reference", "Summary"];
+  return [
+    rows.length && table(headings.slice(first), rows.map((cells) => cells.slice(first))),
+    !rows.length && !problem && element("p", { className: "muted" }, "The first check has not ended yet."),
+    problem && element("p", {}, element("span", { className: `pill ${failed ? "warning" : ""}` }, "not running"), ` ${problem}`),
+    note && element("p", { className: "muted" }, note),
+  ].filter(Boolean);
 }
 
 export function notices(status, engine) {
@@ -24,6 +48,8 @@ export function notices(status, engine) {
   if (engine?.partial) found.push(["info", "partial view", "Other ranks of this engine publish to other agents."]);
   for (const v of engine?.health.verdicts ?? []) found.push([v.severity, words(v.condition), v.summary, v.advice]);
   for (const note of engine?.health.baseline.notes ?? []) found.push(["info", "baseline", note]);
+  const order = ["critical", "warning", "info"];
+  found.sort(([one], [other]) => order.indexOf(one) - order.indexOf(other));
   return found.map(([tone, title, text, advice]) =>
     element("div", { className: `card ${tone}` }, element("strong", {}, title), text, advice && element("p", { className: "muted" }, advice)),
   );
