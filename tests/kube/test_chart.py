@@ -39,6 +39,8 @@ def test_the_schema_and_the_versions_are_current():
         ("settings.condition.overflow=0", "condition"),
         ("settings.auto={everything}", "auto"),
         ("variants.big.settings.profile=strict", "profile"),
+        ("settings.check.api_key=s3cret", "api_key"),
+        ("variants.big.settings.check.api_key=s3cret", "api_key"),
         ("sidecar.memory=64Mi", "memory"),
         ("baseline=baseline.json", "--set-file"),
         ("bias=bias.json", "--set-file"),
@@ -63,6 +65,15 @@ def test_each_variant_becomes_settings_that_the_agent_accepts(tmp_path):
     assert strict.conditions.baseline_tokens == 20_000_000
     assert default.controller.bias_file is None
     assert {strict.baseline.name, strict.controller.bias_file.name} < copies[1]["data"].keys()
+
+
+def test_the_key_from_a_secret_joins_the_charts_check_settings(tmp_path, monkeypatch):
+    objects = render("-f", CHART / "ci/everything-values.yaml")
+    settings = next(found for found in objects if found["metadata"]["name"] == "moescope-settings")
+    (tmp_path / "default.yaml").write_text(settings["data"]["default.yaml"])
+    monkeypatch.setenv("MOESCOPE_CHECK__API_KEY", "12345")
+    check = load_settings({}, tmp_path / "default.yaml").check
+    assert (check.interval_seconds, check.api_key.get_secret_value()) == (600, "12345")
 
 
 def test_rules_and_dashboards_are_the_repositorys_own_and_pass_promtool(tmp_path):

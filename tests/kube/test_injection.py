@@ -19,6 +19,9 @@ OPTIONS = Options("registry.example.com/moescope:1", pull_secrets=("ours",), ste
 HOOK = "/opt/moescope-hook/site"
 FROM_MAP = {"configMapKeyRef": {"name": "paths", "key": "python"}}
 
+FROM_SECRET = {"secretKeyRef": {"name": "vllm", "key": "api-key"}}
+OPTIONAL_SECRET = {"secretKeyRef": {"name": "vllm", "key": "api-key", "optional": True}}
+
 
 def pod(spec=None, **options):
     template = deployment(**options)["spec"]["template"]
@@ -117,6 +120,32 @@ def test_gpus_are_shown_to_the_sidecar_only_on_request():
     assert by_claim["resources"]["claims"] == [{"name": "gpus"}]
 
 
+@pytest.mark.parametrize(
+    ("original", "expected", "noted"),
+    [
+        (pod(), {}, False),
+        (pod(env=[{"name": "VLLM_API_KEY", "value": "s3cret"}]), {"VLLM_API_KEY": "s3cret"}, False),
+        (pod(env=[{"name": "VLLM_API_KEY", "valueFrom": FROM_SECRET}]), {"VLLM_API_KEY": OPTIONAL_SECRET}, False),
+        (pod(env=[{"name": "VLLM_API_KEY", "value": "$(OTHER)"}]), {}, True),
+        (pod(args=["--api-key", "s3cret"]), {}, True),
+        (
+            pod(args=["--api-key", "s3cret"], annotations={"moescope.io/api-key-secret": "vllm/api-key"}),
+            {"MOESCOPE_CHECK__API_KEY": OPTIONAL_SECRET},
+            False,
+        ),
+    ],
+)
+def test_the_engines_api_key_goes_to_the_sidecars_variables_and_nowhere_else(original, expected, noted):
+    untouched = copy.deepcopy(original)
+    injected, notes = inject(original, OPTIONS)
+    prepare, agent = injected["spec"]["initContainers"]
+    assert {name: value for name, value in env(agent).items() if "API_KEY" in name} == expected
+    assert any("moescope.io/api-key-secret" in note for note in notes) == noted
+    assert "s3cret" not in json.dumps([prepare, injected["metadata"], notes])
+    assert inject(injected, OPTIONS)[0] == injected
+    assert remove(injected) == original == untouched
+
+
 def test_an_annotation_names_the_engine_among_several_containers():
     original = pod(annotations={"moescope.io/container": "vllm"})
     original["spec"]["containers"].insert(0, {"name": "proxy"})
@@ -134,6 +163,9 @@ def test_an_annotation_names_the_engine_among_several_containers():
         (pod(ports=[{"containerPort": 9663}]), "already uses port 9663"),
         (pod(annotations={"moescope.io/port": "80"}), "1024 to 65535"),
         (pod(annotations={"moescope.io/variant": "../x"}), "variants"),
+        (pod(annotations={"moescope.io/api-key-secret": "vllm"}), "SECRET/KEY"),
+        (pod(annotations={"moescope.io/api-key-secret": "Vllm/key"}), "SECRET/KEY"),
+        (pod(annotations={"moescope.io/api-key-secret": "vllm/..key"}), "SECRET/KEY"),
         (pod({"volumes": [{"name": "moescope-hook"}]}), "rename it"),
         (pod(volumeMounts=[{"name": "x", "mountPath": "/opt", "readOnly": True}]), "in the way"),
         (pod(env=[{"name": "MOESCOPE_DIR", "value": "/x"}]), "MOESCOPE_DIR"),

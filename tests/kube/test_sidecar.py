@@ -25,7 +25,7 @@ def test_the_engine_gets_the_hook_its_entry_points_and_nothing_else(tmp_path):
 def test_the_init_step_exits_0_even_if_python_is_killed(tmp_path):
     (tmp_path / "python").write_text("#!/bin/sh\nkill -9 $$\n")
     (tmp_path / "python").chmod(0o755)
-    prepare, _ = containers(Options("image"), {"spec": {}}, {}, "default")
+    prepare, _ = containers(Options("image"), {"spec": {}}, {}, "default", [])
     assert subprocess.run(prepare["command"], env={"PATH": f"{tmp_path}:/bin"}).returncode == 0
 
 

@@ -39,11 +39,11 @@ def extend(engine: Json, metadata: Json, options: Options) -> tuple[dict[str, st
     notes: list[str] = []
 
     def add(name: str, value: str | Json) -> None:
-        if not _find(env, name):
+        if not find(env, name):
             env.append(variable(name, value))
             changes[name] = "added"
 
-    if _find(env, "MOESCOPE_DIR"):
+    if find(env, "MOESCOPE_DIR"):
         raise MoescopeError("the engine's container sets MOESCOPE_DIR itself; remove that variable")
     add("MOESCOPE_DIR", paths.EXCHANGE)
     name_field = f"metadata.labels['{_GROUP_LABEL}']" if _GROUP_LABEL in metadata["labels"] else "metadata.name"
@@ -52,9 +52,9 @@ def extend(engine: Json, metadata: Json, options: Options) -> tuple[dict[str, st
     if annotations.get("moescope.io/steering", str(options.steering).lower()) == "true":
         add("MOESCOPE_STEERING", "1")
 
-    script = " ".join(map(str, [*(engine.get("command") or ()), *(engine.get("args") or ())]))
+    script = command_line(engine)
     for name, wanted in _LISTS.items():
-        entry = _find(env, name)
+        entry = find(env, name)
         if entry and entry.get("valueFrom"):
             # The value is known only on the node, so the kubelet does the joining.
             entry["name"] = _MOVED + name
@@ -84,7 +84,7 @@ def restore(engine: Json, changes: Mapping[str, str]) -> None:
     """Undoes `extend`, keeping what the user has added to the lists since."""
     env: list[Json] = engine.get("env") or []
     for name, change in changes.items():
-        if not (entry := _find(env, name)):
+        if not (entry := find(env, name)):
             continue
         if change == "extended":
             wanted = _LISTS[name]
@@ -92,11 +92,15 @@ def restore(engine: Json, changes: Mapping[str, str]) -> None:
             entry["value"] = wanted.separator.join(item for item in items if item != wanted.item)
         else:
             env.remove(entry)
-        if change == "moved" and (original := _find(env, _MOVED + name)):
+        if change == "moved" and (original := find(env, _MOVED + name)):
             original["name"] = name
 
 
-def _find(env: list[Json], name: str) -> Json | None:
+def command_line(container: Json) -> str:
+    return " ".join(map(str, [*(container.get("command") or ()), *(container.get("args") or ())]))
+
+
+def find(env: list[Json], name: str) -> Json | None:
     """The entry that takes effect, which is the last."""
     return next((entry for entry in reversed(env) if entry["name"] == name), None)
 

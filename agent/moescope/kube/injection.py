@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from moescope.errors import MoescopeError
-from moescope.kube import environment, sidecar
+from moescope.kube import api_key, environment, sidecar
 from moescope.kube.sidecar import Json, Options
 
 LABEL = "moescope.io/inject"
@@ -43,7 +43,9 @@ def inject(original: Json, options: Options) -> tuple[Json, list[str]]:
     variant = annotations.get("moescope.io/variant", "default")
     if not re.fullmatch(r"[a-z0-9-]{1,63}", variant):
         raise MoescopeError(f"the annotation moescope.io/variant is {variant!r}; name one of the chart's variants")
-    _append(spec, "initContainers", sidecar.containers(options, pod, engine, variant))
+    key, key_notes = api_key.for_sidecar(engine, annotations)
+    notes += key_notes
+    _append(spec, "initContainers", sidecar.containers(options, pod, engine, variant, key))
     _append(spec, "volumes", sidecar.volumes(options))
     _append(engine, "volumeMounts", sidecar.engine_mounts())
 

@@ -58,7 +58,7 @@ def engine_mounts() -> list[Json]:
     return [_mount(_EXCHANGE, paths.EXCHANGE), _mount(_HOOK, paths.HOOK, read_only=True)]
 
 
-def containers(options: Options, pod: Json, engine: Json, variant: str) -> list[Json]:
+def containers(options: Options, pod: Json, engine: Json, variant: str, more_env: list[Json]) -> list[Json]:
     """The init step and the sidecar. Neither has a probe, because a sidecar's health counts as the pod's."""
     prepare = _container(PREPARE, options, pod) | {
         # The shell exits 0 even if Python is killed or cannot start.
@@ -84,7 +84,7 @@ def containers(options: Options, pod: Json, engine: Json, variant: str) -> list[
     agent: Json = _container(AGENT, options, pod) | {
         "restartPolicy": "Always",
         "command": ["python", "-m", "moescope.kube.supervisor"],
-        "env": [variable(name, value) for name, value in values.items()],
+        "env": [*(variable(name, value) for name, value in values.items()), *more_env],
         "ports": [{"name": AGENT, "containerPort": options.port}],
         "volumeMounts": [
             _mount(_EXCHANGE, paths.EXCHANGE),
