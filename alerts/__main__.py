@@ -7,11 +7,17 @@ from pathlib import Path
 
 import yaml
 
-from alerts import agent, fleet, gpu, routing
+from alerts import agent, check, fleet, gpu, routing
 
 RULES = Path(__file__).with_name("rules")
 RUNBOOKS = "alerts/runbooks"
-_COMPONENTS = {"routing": routing.rules, "agent": agent.rules, "gpu": gpu.rules, "fleet": fleet.rules}
+_COMPONENTS = {
+    "check": check.rules,
+    "routing": routing.rules,
+    "agent": agent.rules,
+    "gpu": gpu.rules,
+    "fleet": fleet.rules,
+}
 
 
 class _Dumper(yaml.SafeDumper):

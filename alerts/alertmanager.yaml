@@ -45,8 +45,8 @@ inhibit_rules:
   - source_matchers: [alertname="MoeNonfiniteLogits"]
     target_matchers: [alertname="MoeRouterCollapse"]
     equal: [namespace, model]
-  # A broken router upsets every other measure of the load.
-  - source_matchers: [alertname=~"MoeRouterCollapse|MoeNonfiniteLogits"]
+  # A broken model or router upsets every other measure of the load.
+  - source_matchers: [alertname=~"MoeModelBroken|MoeRouterCollapse|MoeNonfiniteLogits"]
     target_matchers:
       - alertname=~"Moe(EntropyShift|EntropyOutlier|DeadExperts|HotExpert|ExpertImbalance|DeviceImbalance|CrossDeviceShare|Overflow|CacheMisses|RoutingDrift|NvlinkSaturated|AllToAllStall)"
     equal: [namespace, model]

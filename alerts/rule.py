@@ -56,8 +56,8 @@ class Alert:
         `affected` gives their query, with more label matchers spliced in.
         """
         everywhere, here = affected(""), affected(", namespace=%q, model=%q")
-        pods = _lookup(here) + ' | sortByLabel "instance"'
-        checkpoints = _lookup(f"count by (checkpoint) (moe_model_info and on ({POD}, model) {here})")
+        pods = lookup(here) + ' | sortByLabel "instance"'
+        checkpoints = lookup(f"count by (checkpoint) (moe_model_info and on ({POD}, model) {here})")
         return self._rule(
             f"{_count(everywhere)}\n/\n{_count(f'{among} or {everywhere}')}",
             minutes,
@@ -121,6 +121,7 @@ def _count(pods: str) -> str:
     return f"count by (namespace, model) (group by ({POD}, model) ({pods}))"
 
 
-def _lookup(query: str) -> str:
+def lookup(query: str) -> str:
+    """A template's pipeline that runs the query, with the alert's namespace and model for its two %q."""
     # %q quotes the labels, so no model name can break out of the query.
     return f"printf `{query}` $labels.namespace $labels.model | query"

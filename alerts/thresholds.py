@@ -4,11 +4,14 @@ Routing is judged in the agent. The limits for NVLink, GPU memory and device ELB
 rules as `moe_threshold`.
 """
 
-PAGE_MINUTES = 1  # that a critical fault must last
+PAGE_MINUTES = 1  # that a critical fault in the routing or a GPU must last
 WARN_MINUTES = 10  # that any other must last, in one and the same pod
 MISSING_HOOK_MINUTES = 60  # longer than a large model takes to download and load
 GAP_MINUTES = 2  # of missed scrapes or relief, which neither resolve an alert nor restart its delay
 EVENT_MINUTES = 15  # for which one XID error, ECC error or failed action keeps its alert firing
+
+CHECK_RETRY_MINUTES = 20  # longer than the agent waits by default before it tries a failed check again
+UNCHECKED_MINUTES = 30  # that checks must keep failing; longer than the above, so that one failure raises nothing
 
 COVERAGE = 0.95  # share of the scheduled tokens that every layer must be seen for
 

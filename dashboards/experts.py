@@ -1,9 +1,10 @@
-"""One model's routing, by layer and expert."""
+"""One model's checks, and its routing by layer and expert."""
 
 from __future__ import annotations
 
 from grafana_foundation_sdk.models.dashboard import Dashboard, VariableSort
 
+from dashboards import check
 from dashboards.page import Rows, page, variable
 from dashboards.panels import as_numbers, bars, graph, load_map, number, over_time, rows, sorted_by, transformation
 from dashboards.queries import named, of, rate
@@ -13,7 +14,8 @@ _LAYER = 'layer="$layer"'
 
 def build() -> Dashboard:
     layer = variable("layer", of("moe_tokens_total"), everything=False).multi(False).sort(VariableSort.NUMERICAL_ASC)
-    return page("Experts", "One model's routing.", {**_summary(), **_heatmaps(), **_trends(), **_cache()}, layer)
+    panels = {**_summary(), **check.row(), **_heatmaps(), **_trends(), **_cache()}
+    return page("Experts", "One model's checks and routing.", panels, layer)
 
 
 def _summary() -> Rows:

@@ -41,14 +41,19 @@ def _health() -> Rows:
             ),
             number(
                 "Critical",
-                "Pods with a collapsed router or NaN logits.",
+                "Pods with a broken model, a collapsed router or NaN logits.",
                 "none",
                 f"sum({_worst('critical')})",
                 alarm="red",
                 width=5,
             ),
             number(
-                "Warning", "Pods with a routing warning.", "none", f"sum({_worst('warning')})", alarm="orange", width=5
+                "Warning",
+                "Pods with a suspect model or a routing warning.",
+                "none",
+                f"sum({_worst('warning')})",
+                alarm="orange",
+                width=5,
             ),
             number(
                 "Hooks down",
@@ -102,9 +107,11 @@ def _pods() -> table.Panel:
         return f"{operator} by ({', '.join(labels)}) ({with_checkpoint(shown, of('moe_model_info'))})"
 
     critical, warning = (of("moe_condition", f'severity="{severity}"') for severity in ("critical", "warning"))
+    # A check's conditions are 0 even if it had nothing to compare with, so only judged routing counts as healthy.
+    judged = of("moe_condition", 'condition="router_collapse"')
     words = ValueMap({str(level): ValueMappingResult(text, colour) for level, (text, colour) in _HEALTH.items()})
     columns = {
-        "Health": per_pod("max", f"(2 * {critical} or {warning} or 0 * {of('moe_ranks')} - 1)"),
+        "Health": per_pod("max", f"(2 * ({critical} == 1) or {warning} == 1 or {judged} or 0 * {of('moe_ranks')} - 1)"),
         "Tokens/s": per_pod("sum", of("moe_tokens_per_second")),
         "Entropy": per_pod("avg", of("moe_router_entropy_nats")),
         "ELBI": per_pod("avg", of("moe_elbi")),

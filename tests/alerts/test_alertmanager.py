@@ -35,14 +35,20 @@ def test_the_example_names_only_real_alerts():
             assert sum(bool(re.fullmatch(pattern, name)) for name in SEVERITY) == pattern.count("|") + 1, pattern
 
 
+def test_nothing_inhibits_a_broken_model():
+    for rule in yaml.safe_load(EXAMPLE.read_text())["inhibit_rules"]:
+        assert not any(re.fullmatch(matcher.split('"')[1], "MoeModelBroken") for matcher in rule["target_matchers"])
+
+
 def test_critical_pages_warnings_go_to_slack_and_symptoms_go_nowhere(tmp_path):
     gpu = {"instance": "a:9663", "uuid": "GPU-0"}
     # Causes come first, so that the test does not rest on the length of group_wait.
     paged = [alert("MoeNonfiniteLogits", "nan", model="m"), alert("MoeRouterCollapse", "collapse", model="m")]
-    paged.append(alert("MoeGpuLost", "lost", **gpu))
+    paged += [alert("MoeGpuLost", "lost", **gpu), alert("MoeModelBroken", "broken", model="m")]
     posted = [
         alert("MoeHotExpert", "collapse", model="other"),
         alert("MoeHookDown", "collapse", model="m"),
+        alert("MoeModelSuspect", "entropy", model="m"),
         alert("MoeEntropyShift", "entropy", model="m"),
         alert("MoeCacheMisses", "cache", model="m"),
         alert("MoeCrossDeviceShare", "links", model="m"),
@@ -52,6 +58,7 @@ def test_critical_pages_warnings_go_to_slack_and_symptoms_go_nowhere(tmp_path):
     silent = [
         alert("MoeRouterCollapse", "nan", model="m"),
         alert("MoeDeadExperts", "collapse", model="m"),
+        alert("MoeEntropyShift", "broken", model="m"),
         alert("MoeDeviceImbalance", "collapse", model="other"),
         alert("MoeEntropyOutlier", "entropy", model="m"),
         alert("MoePcieStall", "cache", model="m"),
@@ -64,7 +71,7 @@ def test_critical_pages_warnings_go_to_slack_and_symptoms_go_nowhere(tmp_path):
     with alertmanager(tmp_path, wait="1s") as (url, received):
         for batch, total in ((paged + posted, len(posted)), (silent, 0), ([last], len(posted) + 1)):
             httpx.post(f"{url}/api/v2/alerts", json=batch, trust_env=False).raise_for_status()
-            eventually(lambda total=total: len(received["slack"]) >= total and len(received["pagerduty"]) >= 3)
+            eventually(lambda total=total: len(received["slack"]) >= total and len(received["pagerduty"]) >= len(paged))
         held = httpx.get(f"{url}/api/v2/alerts", trust_env=False).json()
 
     def summaries(alerts):

@@ -5,6 +5,7 @@ import warnings
 from itertools import product
 
 import pytest
+import yaml
 
 from tests.support.prometheus import program
 from tests.support.rigs import RIGS, in_rig
@@ -45,6 +46,30 @@ def test_heatmaps_show_zeros_and_allow_for_the_slower_scrape():
     assert [(panel["options"]["filterValues"], panel["targets"][0]["interval"]) for panel in heatmaps] == [
         ({"le": -1}, "1m")
     ] * 2
+
+
+def test_a_pod_is_healthy_only_once_its_routing_has_been_judged(tmp_path):
+    checked = {("model_broken", "critical"): 0, ("model_suspect", "warning"): 0}
+    pods = {
+        "checked": (checked, -1),
+        "judged": (checked | {("router_collapse", "critical"): 0}, 0),
+        "suspect": (checked | {("model_suspect", "warning"): 1}, 1),
+        "broken": (checked | {("model_broken", "critical"): 1}, 2),
+    }
+    series = {}
+    for pod, (conditions, _) in pods.items():
+        series |= {f'{name}{{pod="{pod}"}}': 1 for name in ("moe_ranks", "moe_model_info")}
+        for (name, severity), value in conditions.items():
+            series[f'moe_condition{{pod="{pod}", condition="{name}", severity="{severity}"}}'] = value
+    health = next(panel for panel in PANELS if panel["title"] == "Pods")["targets"][0]["expr"]
+    levels = [{"labels": f'{{pod="{pod}"}}', "value": level} for pod, (_, level) in pods.items()]
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": str(value)} for name, value in series.items()],
+        "promql_expr_test": [{"expr": re.sub(r"\$\w+", ".*", health), "eval_time": "0m", "exp_samples": levels}],
+    }
+    (tmp_path / "case.yaml").write_text(yaml.safe_dump({"tests": [case]}))
+    subprocess.run([program("promtool"), "test", "rules", tmp_path / "case.yaml"], check=True)
 
 
 def test_panel_options_fit_grafanas_own_types(tmp_path):

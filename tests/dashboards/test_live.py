@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.agent import eventually, matrix
-from tests.support.deployment import EXPERTS, LAYERS, MODEL, SILENT_EXPERT, deployment
+from tests.support.deployment import DAMAGED_LAYER, EXPERTS, LAYERS, MODEL, SILENT_EXPERT, deployment
 from tests.support.prometheus import program
 from tests.support.rigs import ROOT, in_rig
 
@@ -103,6 +103,16 @@ def test_the_tables_name_the_unwell_pod(shown):
     assert sorted(pods["Pod"]) == ["a", "a", "b"] and set(pods["Model"]) == {MODEL}  # Pod a has two checkpoints.
     assert pods["Health"][pods["Pod"].index("b")] == 1 and None not in pods["ELBI"]
     assert (MODEL, "b", "overflow", "warning", 1) in zip(*conditions.values(), strict=True)
+
+
+def test_the_check_row_names_the_broken_replica_and_its_layer(shown):
+    (verdicts,), (errors,), (blamed,) = map(shown["panels"].get, ("Verdict by replica", "Error by layer", "Blamed"))
+    assert (verdicts["Pod"], verdicts["Replica"], verdicts["Verdict"]) == (["a"], ["0"], ["broken"])
+    assert errors["layer"] == list(range(LAYERS))
+    assert np.flatnonzero(errors["Error by layer"])[0] == DAMAGED_LAYER + 1
+    assert (blamed["Layer"], blamed["Ranks"]) == ([str(DAMAGED_LAYER)], ["0"])
+    (pods,) = shown["panels"]["Pods"]
+    assert pods["Health"].count(2) == 1
 
 
 def test_an_action_becomes_one_annotation(shown):

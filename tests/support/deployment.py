@@ -22,14 +22,16 @@ from tests.support.alertmanager import serving
 from tests.support.busy import random_prompts, repeating
 from tests.support.nvml import FakeNvml, uuid
 from tests.support.prometheus import prometheus
+from tests.support.stand_in_vllm import await_verdict, stand_in_vllm
 
 MODEL = "org/tiny-1.5+"
 LAYERS = EXPERTS = 12  # Past 10, alphabetical and numeric order differ.
 SILENT_EXPERT = 10
+DAMAGED_LAYER = 9
 
 
 def rank(folder, engine, **fields):
-    """Work for `repeating`: a rank on two GPUs that drops routes and never chooses one expert."""
+    """The writer, and work for `repeating`, of a rank on two GPUs that drops routes and never chooses one expert."""
     own = identity(range(LAYERS), EXPERTS, name=MODEL, engine=engine, gpus=(uuid(0), uuid(1)), **fields)
     writer = RankWriter(folder, own)
     writer.placement = Placement.in_order(LAYERS, EXPERTS, 2)
@@ -40,7 +42,7 @@ def rank(folder, engine, **fields):
         writer.add(steps)
         writer.publish()
 
-    return work
+    return writer, work
 
 
 def engine_metrics(prefix):
@@ -107,12 +109,17 @@ def deployment(home):
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
         agents = [enter(running_agent(folder, env=environment)) for folder in (first, second)]
-        work = [rank(first, "whole", home=0), rank(first, "wide", ranks=2), rank(second, "wide", rank=1, ranks=2)]
+        ranks = [rank(first, "whole", home=0), rank(first, "wide", ranks=2), rank(second, "wide", rank=1, ranks=2)]
+        work = [each for _, each in ranks]
+        checked = enter(stand_in_vllm(first, ranks[0][0]))
         engines = []
         for handler, observe in map(engine_metrics, ("vllm", "sglang")):
             engines.append(enter(serving(handler)))
             work.append(observe)
         enter(repeating(lambda: [each() for each in work], pause=0.25))
+        await_verdict(agents[0], "unknown", ask=False, engine="whole")
+        checked.damaged_row = DAMAGED_LAYER
+        await_verdict(agents[0], "broken", engine="whole")
         servers = {}
         for name in ("pods", "hosts"):
             jobs = scrape_jobs([agent.url for agent in agents], engines, in_pods=name == "pods")
