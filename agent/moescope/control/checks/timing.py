@@ -45,8 +45,8 @@ class Timing:
             return False
         if last is None or signs.instances != last.instances:
             return True
-        if signs.state != last.state or signs.conditions - last.conditions:
-            return since >= min(_GAP_SECONDS, interval)
+        if (signs.state != last.state or signs.conditions - last.conditions) and since >= min(_GAP_SECONDS, interval):
+            return True
         return (signs.critical and 0 < retest <= since) or (signs.tokens != last.tokens and since >= interval)
 
     def checked(self, signs: Signs, now: float) -> None:
