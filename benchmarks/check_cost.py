@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from moescope.exchange.checks import new_check_id
 from moescope.exchange.folder import Folder
 from moescope.formats.check import read_check
 from tests.support.agent import running_agent
@@ -33,17 +34,20 @@ def main():
             latest(agent)
             checked("--dir", folder.root, "-o", home / "check.npz")
             given = read_check(home / "check.npz").input
+
+            def ask(**options):
+                server.complete(given.prompt, len(given.answer), cache_salt=secrets.token_hex(), **options)
+
             work = {
-                "A plain request": lambda: server.complete(
-                    given.prompt, len(given.answer), cache_salt=secrets.token_hex()
-                ),
-                "`moescope check`": lambda: checked("--dir", folder.root),
+                "A plain request of that size": ask,
+                "The check's request": lambda: ask(request_id=new_check_id(), prompt_logprobs=0),
+                "`moescope check`, to its verdict": lambda: checked("--dir", folder.root),
             }
-            plain, check = map(
-                statistics.median, zip(*([*map(timed, work.values())] for _ in range(ROUNDS)), strict=True)
-            )
-    print("| " + " | ".join(work) + " | Ratio | Target |\n|---|---|---|---|")
-    print(f"| {plain:.2f} s | {check:.2f} s | {check / plain:.2f} | 1.2 |")
+            rounds = [[timed(each) for each in work.values()] for _ in range(ROUNDS)]
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    print("| | Time | Ratio |\n|---|---|---|")
+    for name, seconds in zip(work, medians, strict=True):
+        print(f"| {name} | {seconds:.2f} s | {seconds / medians[0]:.2f} |")
 
 
 if __name__ == "__main__":
