@@ -15,6 +15,7 @@ from typer import Option
 
 from moescope.api.check import FAILING, CheckReport, CheckStatus
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
+from moescope.cli.paths import would_overwrite
 from moescope.cli.record import Dtype
 from moescope.errors import MoescopeError, printable
 
@@ -49,7 +50,7 @@ def command(
         )
     if not checkpoint and (first_layers or device or dtype != "auto"):
         raise MoescopeError("--first-layers, --dtype and --device need --checkpoint")
-    if out and against and out.exists() and against.exists() and out.samefile(against):
+    if would_overwrite(out, against):
         raise MoescopeError("--out would overwrite the reference; name another file")
     client = None if checkpoint else Client.find(dir, url, model, engine)
     if client and not (out or against):

@@ -9,6 +9,7 @@ import typer
 from typer import Option
 
 from moescope.cli.client import Client, Dir, EngineLabel, Url
+from moescope.cli.paths import would_overwrite
 from moescope.errors import MoescopeError, printable
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -41,7 +42,7 @@ def command(
         raise MoescopeError("a trace needs both --model and --prompts; for an agent's load, write a .json")
     elif dir or url or engine or window:
         raise MoescopeError("--prompts runs a model here, and --dir, --url, --engine and --window ask an agent; choose")
-    elif out.exists() and prompts.exists() and out.samefile(prompts):
+    elif would_overwrite(out, prompts):
         raise MoescopeError("--out would overwrite the prompts; name another file")
     else:
         wrote = _trace(out, model, prompts, max_tokens, new_tokens, dtype, device)

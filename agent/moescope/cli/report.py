@@ -9,6 +9,7 @@ from typing import Annotated, Literal, get_args
 import typer
 from typer import Option
 
+from moescope.cli.paths import would_overwrite
 from moescope.errors import MoescopeError, printable
 
 Severity = Literal["info", "warning", "critical"]
@@ -43,7 +44,7 @@ def command(
     from moescope.report.scan import ScanOptions
     from moescope.settings.sources import load_settings
 
-    if html and html.exists() and any(path and path.exists() and html.samefile(path) for path in (file, baseline)):
+    if would_overwrite(html, file, baseline):
         raise MoescopeError("--html would overwrite the input; name another file")
     if require_perplexity and not baseline:
         raise MoescopeError("--require-perplexity needs a --baseline to compare with")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
+from moescope.cli.paths import would_overwrite
 from moescope.errors import MoescopeError, printable
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def command(
         raise MoescopeError("--label needs --prometheus, and --over does not apply to a file")
     if out and (format := format or _BY_SUFFIX.get(out.suffix.lower())) is None:
         raise MoescopeError("give --format sglang, vllm or trtllm, or end --out in .json, .npz or .yaml")
-    if out and loads and out.exists() and loads.exists() and out.samefile(loads):
+    if would_overwrite(out, loads):
         raise MoescopeError("--out would overwrite the load; name another file")
     if loads:
         load = _from_file(loads)
