@@ -50,9 +50,7 @@ class EngineStatus:
     health: Health
     control: EngineControl
     counting: dict[str, list[int]] = field(default_factory=dict)  # the layers by how their routes are known
-    hook_notes: list[str] = field(
-        default_factory=list
-    )  # on layers that are not counted directly, and parts that are off
+    hook_notes: list[str] = field(default_factory=list)  # on recomputed layers, and on parts that are off
     check: CheckStatus | None = None  # None for an engine that is no server
 
 

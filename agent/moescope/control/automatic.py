@@ -22,12 +22,8 @@ from moescope_rebalance import bias, cache, capacity, temperature
 from moescope_rebalance.decision import NoChange, Proposal, Verification
 from moescope_rebalance.pacing import Pacing
 
-_ORDER = (
-    "cache_size",
-    "tau",
-    "capacity_factor",
-    "bias",
-)  # What changes no output is first, and what costs quality last.
+# What changes no output is first, and what costs quality last.
+_ORDER = ("cache_size", "tau", "capacity_factor", "bias")
 _SAMPLE_SECONDS = 10.0  # No one is waiting, and one prompt is a poor sample of the traffic.
 _MEASURE_SECONDS = 30.0
 _MAX_RETRY_SECONDS = 30.0  # between dry runs of a temperature that seems to overshoot, and turns out to be needed
@@ -110,11 +106,8 @@ class Controller:
                 return
 
     def _overshooting(self, flagged: set[int]) -> set[int]:
-        reconciler, health, layers = (
-            self._reconciler,
-            self._reconciler.engine.health,
-            self._reconciler.engine.model.layers,
-        )
+        reconciler = self._reconciler
+        health, layers = reconciler.engine.health, reconciler.engine.model.layers
         if reconciler.changes.of("manual", "tau") or reconciler.changes.of("config", "tau"):
             return set()
         tau, entropy = reconciler.wanted.dense(reconciler.engine.model)[0], mean_entropy(health.judge.window)

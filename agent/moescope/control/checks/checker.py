@@ -100,10 +100,8 @@ class Checker:
         ranks = engine.ranks
         reloads = sum(rank.reports.checkable.reloads for rank in ranks if rank.reports.checkable)
         placements = tuple(hash(rank.placement.slots.tobytes()) for rank in ranks if rank.placement)
-        computation, setup = (
-            (engine.model.digests, reloads, tuning_of(engine)),
-            (placements, self._monitor.settings().check),
-        )
+        computation = engine.model.digests, reloads, tuning_of(engine)
+        setup = placements, self._monitor.settings().check
         raised = frozenset(verdict.condition for verdict in health.verdicts if verdict.severity != "info")
         conditions = raised.difference(CHECK_CONDITIONS)
         instances = frozenset(rank.instance for rank in ranks)
