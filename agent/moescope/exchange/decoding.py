@@ -17,7 +17,9 @@ def decode_state(frame: Frame) -> RankState:
     header, arrays = frame
     try:
         rank = msgspec.convert(header, RankHeader)
-        totals = Tally(**{name: arrays[name] for name in FIELDS})
+        # An earlier release lacks some of the sums.
+        sums = {name: arrays[name] for name in FIELDS if name in arrays} | {"counts": arrays["counts"]}
+        totals = replace(Tally.zeros(len(rank.identity.model.layers), rank.identity.model.experts), **sums)
         placement = Placement(arrays["slots"], int(header["devices"])) if "slots" in arrays else None
     except (KeyError, TypeError, ValueError) as error:
         raise BadFrame(f"a rank's state is malformed: {error!r}") from None

@@ -28,10 +28,17 @@ class Steps:
     seconds: Array | None = None  # [S] step time, NaN where it was not measured
     scheduled: Array | None = None  # [S] tokens that the engine scheduled for this rank
     distinct: Array | None = None  # [S] input tokens that were the first of their kind; see routing.variety
+    inputs: Array | None = None  # [S] tokens whose input was known; None beside `distinct` means all of them
     entropy: Array | None = None  # [S, L] weighted sum of the sampled tokens' router entropy
     entropy_weight: Array | None = None  # [S, L] sum of those weights: the tokens that the sample stands for
     sampled: Array | None = None  # [S, L] tokens whose logits were examined
     nonfinite: Array | None = None  # [S, L] examined tokens with NaN or infinite logits
+    audited: Array | None = None  # [S, L] tokens whose chosen experts were examined; see routing.audit
+    invalid: Array | None = None  # [S, L] those whose experts repeat, do not exist or lie in too many groups
+    positions_audited: Array | None = None  # [S] tokens whose position was compared with the one before it
+    positions_invalid: Array | None = None  # [S] those whose position does not follow from that one
+    compared: Array | None = None  # [S, L] routes of tokens that the token table knew; see routing.agreement
+    kept: Array | None = None  # [S, L] those that went to one of the token's usual experts
     dropped: Array | None = None  # [S, L] routes that the engine really dropped
     cache_lookups: Array | None = None  # [S, L] routes served through an expert cache
     cache_misses: Array | None = None  # [S, L] those whose expert was not resident

@@ -13,9 +13,10 @@ STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15,
 CAPACITY_FACTOR = 2.0
 
 _SUMMED = (
-    "tokens", "entropy", "entropy_weight", "sampled", "nonfinite", "dropped",
-    "cache_lookups", "cache_misses", "cache_bytes", "cache_stall",
+    "tokens", "entropy", "entropy_weight", "sampled", "nonfinite", "audited", "invalid", "compared", "kept",
+    "dropped", "cache_lookups", "cache_misses", "cache_bytes", "cache_stall",
 )  # fmt: skip
+_SAME_IN_EVERY_LAYER = ("scheduled", "positions_audited", "positions_invalid")
 _WITHOUT_LAYERS = ("step_buckets", "step_seconds")
 
 
@@ -35,6 +36,12 @@ class Tally:
     entropy_weight: Array  # [L]
     sampled: Array  # [L]
     nonfinite: Array  # [L]
+    audited: Array  # [L]
+    invalid: Array  # [L]
+    positions_audited: Array  # [L]
+    positions_invalid: Array  # [L]
+    compared: Array  # [L]
+    kept: Array  # [L]
     dropped: Array  # [L]
     droppable: Array  # [L] routes through an engine that drops: the denominator of `dropped`
     cache_lookups: Array  # [L]
@@ -74,11 +81,12 @@ class Tally:
         sums["counts"] = _sum_steps(steps.counts)
         by_phase = steps.phase[:, None] == np.arange(len(PHASES))
         sums["phase_tokens"] = steps.tokens.T.astype(np.float64) @ by_phase
-        if steps.scheduled is not None:
-            sums["scheduled"] += steps.scheduled.sum()
+        for name in known.keys() & _SAME_IN_EVERY_LAYER:
+            sums[name] += known[name].sum()
         if steps.distinct is not None:
             sums["distinct"] = steps.distinct.astype(np.float64) @ (steps.tokens > 0)
-            sums["inputs"] = sums["tokens"]
+            inputs = steps.tokens if steps.inputs is None else np.minimum(steps.tokens, steps.inputs[:, None])
+            sums["inputs"] = inputs.sum(axis=0, dtype=np.float64)
         if steps.dropped is not None:
             sums["droppable"] += sums["counts"].sum(axis=1)
         single = steps.passes == 1

@@ -126,6 +126,7 @@ class Publisher:
         if any(info.cache is not None for info in infos):
             idle = np.zeros((4, tokens.shape[1]))
             cache = list(np.stack([idle if info.cache is None else info.cache for info in infos], axis=1))
+        distinct, inputs = self._distinct(slots, seen)
         steps = Steps(
             counts=counts,
             tokens=tokens,
@@ -133,7 +134,8 @@ class Publisher:
             passes=np.array([info.passes for info in infos]),
             seconds=np.array(seconds, float),
             scheduled=scheduled,
-            distinct=self._distinct(slots, seen),
+            distinct=distinct,
+            inputs=inputs,
             entropy=entropy * weight,
             entropy_weight=(sampled - nonfinite) * weight,
             sampled=sampled,
@@ -146,12 +148,12 @@ class Publisher:
         )
         return steps, device_routes
 
-    def _distinct(self, slots: Slots, tokens: Array) -> Array | None:
+    def _distinct(self, slots: Slots, tokens: Array) -> tuple[Array, Array] | tuple[None, None]:
+        """Of each step's tokens [S]: those that were the first of their kind, and those whose input was known."""
         real = slots.inputs >= 0
         if not real.any():
-            return None
+            return None, None
         step = np.repeat(np.arange(len(tokens)), [info.inputs for info in slots.infos])[real]
         firsts = np.bincount(step, self._variety.firsts(slots.inputs[real]), len(tokens))
         known = np.bincount(step, minlength=len(tokens))
-        # A step whose input is not known counts as varied: it must not excuse a collapse.
-        return np.asarray(np.where(known > 0, firsts / np.maximum(known, 1), 1.0) * tokens)
+        return firsts / np.maximum(known, 1) * tokens, tokens * (known > 0)
