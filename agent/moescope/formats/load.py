@@ -45,6 +45,7 @@ class Load:
     depth: int  # the model's layers, dense ones included, as far as the file shows them
     assumed: frozenset[str] = frozenset()  # which of "experts" and "top_k" were worked out, not stated
     stepwise: bool = False  # whether the tokens are kept in order
+    notes: tuple[str, ...] = ()  # what the user should know about how the file was read
 
     @property
     def tokens(self) -> int:

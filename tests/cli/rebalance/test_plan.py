@@ -153,9 +153,8 @@ def test_from_the_live_agent_it_starts_at_the_engines_own_placement(folder):
         assert figures("--url", agent.url, "--devices", 8) == figures("after.json", "--devices", 8)
 
 
-def test_from_prometheus_it_adds_up_a_whole_deployment(tmp_path):
-    now, model = int(time.time()), 'my "model" \\ é'
-    pods = [(model, "a", BEFORE), (model, "b", AFTER), ("other", "c", AFTER[:, ::-1])]
+def write_history(tmp_path, pods):
+    now = int(time.time())
     lines = [
         f'moe_expert_routes_total{{model={json.dumps(name, ensure_ascii=False)},engine="vllm",pod="{pod}",'
         f'layer="{layer + 2}",expert="{expert}"}} {routes * count} {now - age}'
@@ -166,6 +165,11 @@ def test_from_prometheus_it_adds_up_a_whole_deployment(tmp_path):
     (tmp_path / "history").write_text("\n".join([*lines, "# EOF\n"]))
     blocks = [program("promtool"), "tsdb", "create-blocks-from", "openmetrics", "history", "tsdb"]
     subprocess.run(blocks, check=True, capture_output=True)
+
+
+def test_from_prometheus_it_adds_up_a_whole_deployment(tmp_path):
+    model = 'my "model" \\ é'
+    write_history(tmp_path, [(model, "a", BEFORE), (model, "b", AFTER), ("other", "c", AFTER[:, ::-1])])
     (tmp_path / "sum.json").write_text(json.dumps((BEFORE + AFTER).tolist()))
     with prometheus(tmp_path, []) as query:
         source = "--prometheus", query.url, "--devices", 4
@@ -179,6 +183,16 @@ def test_from_prometheus_it_adds_up_a_whole_deployment(tmp_path):
             run(*source, "--over", "1m")
         with pytest.raises(MoescopeError, match="answered 404"):
             run("--prometheus", f"{query.url}/wrong", "--devices", 4)
+
+
+def test_a_partial_answer_from_prometheus_is_refused_unless_it_is_allowed(tmp_path):
+    write_history(tmp_path, [("m", "a", BEFORE)])
+    store_that_is_down = {"url": f"http://127.0.0.1:{free_port()}/read", "read_recent": True}
+    with prometheus(tmp_path, [], remote_read=[store_that_is_down]) as query:
+        source = "--prometheus", query.url, "--devices", 4
+        with pytest.raises(MoescopeError, match=r"part of the load: .*connection refused.*--allow-partial"):
+            run(*source)
+        assert "part of the load" in figures(*source, "--allow-partial")["notes"][0]
 
 
 def test_a_password_stays_out_of_messages():

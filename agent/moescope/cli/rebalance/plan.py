@@ -30,7 +30,7 @@ class _Load:
     counts: Array  # [L, E]
     depth: int = 0  # all the model's layers, where the source tells of dense ones at the end
     running: Layout | None = None
-    partial: bool = False
+    notes: tuple[str, ...] = ()
 
 
 def command(
@@ -50,6 +50,7 @@ def command(
     over: Annotated[
         str | None, typer.Option(help="From the agent: window (default) or total. From Prometheus: a duration (1h).")
     ] = None,
+    allow_partial: Annotated[bool, typer.Option("--allow-partial", help="Go on if Prometheus lacks data.")] = False,
     dir: Dir = None,
     url: Url = None,
     model: ModelLabel = None,
@@ -72,7 +73,7 @@ def command(
     if loads:
         load = _from_file(loads)
     elif prometheus is not None:
-        load = _from_prometheus(prometheus, over or "1h", label or [], model=model, engine=engine)
+        load = _from_prometheus(prometheus, over or "1h", label or [], allow_partial, model=model, engine=engine)
     else:
         load = _from_agent(Client.find(dir, url, model, engine), over or "window")
     room = MAX_LAYERS - max(load.depth - 1, load.layers[-1])
@@ -99,9 +100,7 @@ def command(
         depth = model_layers or max(least, load.depth + dense_layers)
         write_plan(out, format, Layout(rows, devices), experts, depth)
 
-    notes = []
-    if load.partial:
-        notes.append("This agent sees only some of the engine's ranks; --prometheus sees them all.")
+    notes = list(load.notes)
     if groups % nodes:
         notes.append("--groups is no multiple of --nodes, so any expert can go to any node, as in the engines.")
     if out and format == "sglang" and out.suffix != ".json":
@@ -145,7 +144,7 @@ def _from_file(path: Path) -> _Load:
     return _Load(recording.model.layers, recording.tally().counts, recording.depth)
 
 
-def _from_prometheus(url: str, over: str, pairs: list[str], **named: str | None) -> _Load:
+def _from_prometheus(url: str, over: str, pairs: list[str], allow_partial: bool, **named: str | None) -> _Load:
     from moescope.cli.rebalance.prometheus import prometheus_load
 
     if wrong := [pair for pair in pairs if "=" not in pair]:
@@ -154,7 +153,8 @@ def _from_prometheus(url: str, over: str, pairs: list[str], **named: str | None)
     for name, value in (pair.split("=", 1) for pair in pairs):
         if labels.setdefault(name, value) != value:
             raise MoescopeError(f"the label {name!r} has two different values; give one")
-    return _Load(*prometheus_load(url, over, labels))
+    layers, counts, notes = prometheus_load(url, over, labels, allow_partial)
+    return _Load(layers, counts, notes=tuple(notes))
 
 
 def _from_agent(client: Client, over: str) -> _Load:
@@ -167,4 +167,5 @@ def _from_agent(client: Client, over: str) -> _Load:
     recording = read_load_document(client.call("GET", "load", object, over=over))
     now = client.call("GET", "placement", PlacementStatus)
     running = Layout.of(dict(zip(now.layers, now.slots, strict=True)), now.devices) if now.slots else None
-    return _Load(recording.model.layers, recording.tally().counts, running=running, partial=now.partial)
+    notes = ("This agent sees only some of the engine's ranks; --prometheus sees them all.",) if now.partial else ()
+    return _Load(recording.model.layers, recording.tally().counts, running=running, notes=notes)

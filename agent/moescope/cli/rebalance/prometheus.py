@@ -19,8 +19,10 @@ METRIC = "moe_expert_routes_total"
 TIMEOUT_SECONDS = 120  # Prometheus' own limit on a query
 
 
-def prometheus_load(url: str, over: str, labels: dict[str, str]) -> tuple[tuple[int, ...], Array]:
-    """The layer numbers and the routes [L, E] in the last `over`, summed over the agents that have `labels`."""
+def prometheus_load(
+    url: str, over: str, labels: dict[str, str], allow_partial: bool
+) -> tuple[tuple[int, ...], Array, list[str]]:
+    """The layer numbers, the routes [L, E] in the last `over` of the agents that have `labels`, and any notes."""
     if not re.fullmatch(r"([0-9]+(ms|[smhdwy]))+", over):
         raise MoescopeError(f"with --prometheus, --over is a duration such as 30m or 6h, not {over!r}")
     for name in labels:
@@ -28,7 +30,10 @@ def prometheus_load(url: str, over: str, labels: dict[str, str]) -> tuple[tuple[
             raise MoescopeError(f"{name!r} is not a label's name; give --label NAME=VALUE")
     # A JSON string is also a PromQL string.
     matchers = ",".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in labels.items())
-    series = _query(url, f"sum by (model, layer, expert) (increase({METRIC}{{{matchers}}}[{over}]))")
+    series, warning = _query(url, f"sum by (model, layer, expert) (increase({METRIC}{{{matchers}}}[{over}]))")
+    notes = [f"Prometheus may have left out part of the load: {warning}"] if warning else []
+    if notes and not allow_partial:
+        raise MoescopeError(f"{notes[0]}; try again, or give --allow-partial to plan on the rest")
     if not series:
         raise MoescopeError(
             printable(f"Prometheus has no {METRIC}{{{matchers}}} in the last {over}; ")
@@ -46,10 +51,11 @@ def prometheus_load(url: str, over: str, labels: dict[str, str]) -> tuple[tuple[
     layers, experts = sorted({layer for layer, _ in cells}), max(expert for _, expert in cells) + 1
     if len(cells) < len(layers) * experts:
         raise MoescopeError(f"Prometheus has only {len(cells):,} of {len(layers) * experts:,} expert series; drop none")
-    return tuple(layers), np.array([[cells[layer, expert] for expert in range(experts)] for layer in layers])
+    return tuple(layers), np.array([[cells[layer, expert] for expert in range(experts)] for layer in layers]), notes
 
 
-def _query(url: str, expression: str) -> Any:
+def _query(url: str, expression: str) -> tuple[list[Any], str]:
+    """The series, and the server's warnings. Thanos, Mimir and remote reads answer 200 while a store is down."""
     base, login = split_login(url, "--prometheus")
     authorization = login or bearer(os.environ.get("MOESCOPE_PROMETHEUS_TOKEN"))
     try:
@@ -61,6 +67,11 @@ def _query(url: str, expression: str) -> Any:
         reason = "set MOESCOPE_PROMETHEUS_TOKEN" if response.status in (401, 403) else said
         raise MoescopeError(printable(f"{base} answered {response.status}: {reason}"))
     try:
-        return list(response.json()["data"]["result"])
+        answer = response.json()
+        series = list(answer["data"]["result"])
+        # Prometheus 2 also puts remarks on the query among its warnings. VictoriaMetrics has a flag instead.
+        warnings = [text for text in map(str, answer.get("warnings") or ()) if not text.startswith("PromQL info")]
+        warnings += ["some of its storage did not answer"] if answer.get("isPartial") else []
+        return series, printable("; ".join(warnings)[:300])
     except (KeyError, TypeError, ValueError):
         raise MoescopeError(printable(f"{base} did not answer as Prometheus does; give its root URL")) from None
