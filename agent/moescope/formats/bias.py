@@ -20,8 +20,8 @@ VERSION = 1
 
 
 def bias_document(model: Model, bias: Array) -> dict[str, Any]:
-    """A bias file's content, for a bias [L, E] in logits."""
-    facts = {"version": VERSION, "model": model.name, "checkpoint": model.fingerprint, "layers": model.layers}
+    """A bias file's content, for a bias [L, E] in logits. It fits every checkpoint with the same routers."""
+    facts = {"version": VERSION, "model": model.name, "checkpoint": model.router_fingerprint, "layers": model.layers}
     return facts | {"bias": bias.astype(np.float64).round(5).tolist()}
 
 
@@ -37,7 +37,8 @@ def bias_from(document: Any, model: Model, *, any_checkpoint: bool = False) -> A
     if layers != model.layers:
         raise MoescopeError(f"the bias is for other layers than the model's {len(model.layers)}; fit one on this model")
     Tuning(layers, bias=bias).check(model.experts)
-    if not any_checkpoint and model.fingerprint and document.get("checkpoint") not in (None, "", model.fingerprint):
+    routers = model.router_fingerprint
+    if not any_checkpoint and routers and document.get("checkpoint") not in (None, "", routers, model.fingerprint):
         raise MoescopeError("the bias was fitted on another checkpoint; fit a new one, or load it with --force")
     return bias.astype(np.float32)
 

@@ -22,10 +22,13 @@ def read_baseline(path: Path, model: Model) -> Baseline:
 
 
 class BaselineStore:
-    """One checkpoint's files. A model whose weights are not known, such as a replayed trace, goes by name and shape."""
+    """The files of all checkpoints with the same routers, so a quantised one is judged by its original's baseline.
+
+    A model whose weights are not known, such as a replayed trace, goes by name and shape.
+    """
 
     def __init__(self, state_dir: Path, model: Model) -> None:
-        identity = (model.fingerprint or model.name, model.layers, model.experts, model.top_k)
+        identity = (model.router_fingerprint or model.name, model.layers, model.experts, model.top_k)
         self._key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
         self._model = model
         self._snapshots = state_dir / "snapshots"

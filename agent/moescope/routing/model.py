@@ -32,6 +32,7 @@ class Model:
     scoring: str = "softmax"  # or "sigmoid", or "sqrtsoftplus"
     corrected: bool = False  # selects with a correction bias or by group, so temperature changes the choice
     parameters: Parameters | None = None
+    weights: tuple[str, ...] = ()  # each layer's digest of its experts, correction bias and precision, where known
 
     def __post_init__(self) -> None:
         within("layers", len(self.layers), MAX_LAYERS)
@@ -42,8 +43,21 @@ class Model:
 
     @property
     def fingerprint(self) -> str:
-        """Identifies the checkpoint, however its layers are split over ranks. Empty if the weights are not known."""
-        return hashlib.sha256("".join(self.digests).encode()).hexdigest()[:12] if any(self.digests) else ""
+        """Identifies the checkpoint, however it is split over ranks. Empty if the weights are not known.
+
+        In what release 0.1.0 wrote, only the routers are known, and it is their fingerprint.
+        """
+        return _fingerprint(self.digests + self.weights)
+
+    @property
+    def router_fingerprint(self) -> str:
+        """Checkpoints that share it number their experts alike, as a quantised one and its original do."""
+        return _fingerprint(self.digests)
+
+    def differs_from(self, other: Model) -> bool:
+        """Whether they are known to be two checkpoints, by the digests that both have."""
+        pairs = (self.digests, other.digests), (self.weights, other.weights)
+        return any(any(ours) and any(theirs) and ours != theirs for ours, theirs in pairs)
 
     def activation_ratios(self) -> dict[str, float]:
         """The share of the model that one token uses, three ways. Empty if the parameters are not known."""
@@ -66,6 +80,7 @@ def joined(stages: Iterable[Model]) -> Model:
         return first
     layers = tuple(sorted({layer for part in parts for layer in part.layers}))
     digests = {layer: digest for part in parts for layer, digest in zip(part.layers, part.digests, strict=False)}
+    weights = {layer: digest for part in parts for layer, digest in zip(part.layers, part.weights, strict=False)}
     sizes = [part.parameters for part in parts if part.parameters]
     whole = Parameters(sum(s.total for s in sizes), sum(s.routed for s in sizes), sum(s.lookup for s in sizes))
     return Model(
@@ -77,4 +92,9 @@ def joined(stages: Iterable[Model]) -> Model:
         first.scoring,
         any(part.corrected for part in parts),
         whole if len(sizes) == len(parts) else None,
+        tuple(weights.get(layer, "") for layer in layers) if weights else (),
     )
+
+
+def _fingerprint(digests: tuple[str, ...]) -> str:
+    return hashlib.sha256("".join(digests).encode()).hexdigest()[:12] if any(digests) else ""
