@@ -92,6 +92,7 @@ class Checkable:
     speculative: bool = False
     room_for_loss: bool = True  # the device has memory to spare for a prompt's log-probabilities
     reloads: int = 0  # of weights
+    routes: int = 1  # replicas that the API reaches, on this machine or others
 
 
 @dataclass

@@ -10,6 +10,7 @@ from tests.support.vllm_cluster import declared_seams
 MINORS = (24, 30, 31, 32, 33, 34, 35, 36)
 EVERYWHERE = ("COUNTING", "V2_BATCH", "RECOMPUTATION", "PLACEMENT", "RELOADS", "UPDATES", "STEERING")
 SOMEWHERE = {
+    "FINGERPRINT": MINORS,
     "V1_BATCH": range(34),
     "SERVER_ARGUMENTS": range(30, 37),
     "CHECKS": range(30, 37),

@@ -43,6 +43,7 @@ _RECEIVER = "managers.scheduler_components.request_receiver:SchedulerRequestRece
 
 # What is wrapped.
 INITIALIZE = _seam(f"{_RUNNER}.initialize")
+NEW_MODEL = _seam("model_loader.loader:_initialize_model", takes="model_config")
 FORWARD = _seam(f"{_RUNNER}.forward", takes="forward_batch")
 FILL = _seam(
     "model_executor.cuda_graph_buffer_registry:CudaGraphBufferRegistry.fill_from",
@@ -108,6 +109,7 @@ PARTS = {
     "microbatches": (NEW_STAGES, RUN_STAGE),
     "warm-up detection": (GENERATE,),
     "reload detection": (RELOAD,),
+    "the experts' fingerprint": (NEW_MODEL,),
     "checks": (START, SPECULATION, *(_seam(f"{_MODE}.{name}") for name in ("is_decode", "is_target_verify"))),
     "steering": (START, BROADCAST, PROCESS, GENERATE, GPU_ROUTE, BACKEND, OUTPUT, OWN_RECORDER),
 }
@@ -117,6 +119,7 @@ FIELDS = (
     _seam(_RUNNER, fields="model model_config device is_draft_worker startup_weight_load forward_stream"),
     _seam(_RUNNER, fields="forward_pass_id"),
     _seam("configs.model_config:ModelConfig", fields="model_path hf_text_config dtype vocab_size is_generation"),
+    _seam("configs.model_config:ModelConfig", fields="hf_config quantization"),
     _seam(_BATCH, fields="forward_mode input_ids rids tbo_parent_token_range"),
     _seam(_BATCH, fields="extend_seq_lens_cpu extend_prefix_lens_cpu"),
     _seam(_MODE, fields="is_idle"),

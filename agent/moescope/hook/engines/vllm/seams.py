@@ -112,6 +112,10 @@ PLACEMENT = (
 
 RELOADS = (Seam(f"{_WORKER}.reload_weights"), Seam(f"{_WORKER}.finish_weight_update"))
 
+# The fingerprint of the experts, which is taken as the loader hands them to the model.
+NEW_MODEL = Seam("vllm.model_executor.model_loader.base_loader:initialize_model", takes=["vllm_config", "model_config"])
+FINGERPRINT = (NEW_MODEL, _reads("vllm.config:ModelConfig", "dtype hf_config quantization"))
+
 # Checks. The first runs in the API server's process, before that starts the engine's own.
 LAUNCHER = "vllm.entrypoints.launchers.launcher"
 SERVER_ARGUMENTS = Seam(f"{LAUNCHER}:validate_api_server_args", takes=["args"])
