@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from alerts.promql import ENGINE_IN_POD, POD
+from alerts.promql import ENGINE_IN_POD, POD, grew
 from alerts.rule import AGENTS, DOCTOR, Alert, Rule, Step, active, kubectl, run
 from alerts.thresholds import COVERAGE, EVENT_MINUTES, MISSING_HOOK_MINUTES
 
@@ -49,7 +49,7 @@ def rules() -> list[Rule]:
         Alert("MoeSettingsInvalid", "Invalid settings", "The agent ignores its settings file.", _LOGS).once_lasting(
             "settings_invalid", AGENTS
         ),
-        active(f'increase(moe_actions_total{{outcome=~"failed|rolled_back"}}[{EVENT_MINUTES}m]) > 0', "action_failed"),
+        active(grew('moe_actions_total{outcome=~"failed|rolled_back"}', EVENT_MINUTES), "action_failed"),
         Alert(
             "MoeActionFailed",
             "Action failed",

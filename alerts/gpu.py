@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from alerts import thresholds as limit
-from alerts.promql import POD, by_host
+from alerts.promql import POD, by_host, grew
 from alerts.rule import SERVING, Alert, Rule, Step, active, kubectl, record, threshold
 
 _STEP_TIME = "instance:moe_decode_step_seconds:mean5m"
@@ -33,14 +33,14 @@ def _hardware() -> list[Rule]:
         ).per_gpu("moe_gpu_info unless ignoring (name) moe_gpu_up", limit.WARN_MINUTES),
         # Killing an engine raises application XIDs, so every scale-down would warn of those.
         Alert("MoeGpuXid", "XID error", "The driver reported an error that is not the application's.", xids).per_gpu(
-            f'increase(moe_gpu_xid_errors_total{{kind="hardware"}}[{limit.EVENT_MINUTES}m]) > 0'
+            grew('moe_gpu_xid_errors_total{kind="hardware"}', limit.EVENT_MINUTES)
         ),
         Alert(
             "MoeGpuEcc",
             "Uncorrected ECC error",
             "GPU memory lost data. Restart the engine on another GPU.",
             _on_node("nvidia-smi -q -d ECC,ROW_REMAPPER"),
-        ).per_gpu(f'increase(moe_gpu_ecc_errors_total{{kind="uncorrected"}}[{limit.EVENT_MINUTES}m]) > 0'),
+        ).per_gpu(grew('moe_gpu_ecc_errors_total{kind="uncorrected"}', limit.EVENT_MINUTES)),
         # Any GPU under full load runs into its power cap.
         Alert(
             "MoeGpuThrottled",
@@ -52,7 +52,8 @@ def _hardware() -> list[Rule]:
 
 
 def _bottlenecks() -> list[Rule]:
-    nvlink, pcie = (_mean(f'moe_gpu_link_utilization_ratio{{link="{link}"}}') for link in ("nvlink", "pcie"))
+    # GH200 and GB200 reach the host's memory through C2C, where other GPUs use PCIe.
+    nvlink, host = (_mean(f'moe_gpu_link_utilization_ratio{{link=~"{link}"}}') for link in ("nvlink", "pcie|c2c"))
     return [
         active(f"{SERVING} and on ({POD})\n{nvlink}\n> {threshold('nvlink_utilization')}", "nvlink_saturated"),
         Alert("MoeNvlinkSaturated", "NVLink saturated", "Traffic between GPUs is near the links' limit.").once_lasting(
@@ -60,7 +61,7 @@ def _bottlenecks() -> list[Rule]:
         ),
         # Loading weights also fills the link under an idle GPU, but routes no tokens.
         active(
-            f"{_TOKENS} > 0 and on ({POD}) (\n  {pcie} > {limit.PCIE_FULL}\n"
+            f"{_TOKENS} > 0 and on ({POD}) (\n  {host} > {limit.PCIE_FULL}\n"
             f"  and ignoring (link) {_mean('moe_gpu_utilization_ratio')} < {limit.GPU_IDLE}\n)",
             "pcie_stall",
         ),
@@ -76,7 +77,7 @@ def _bottlenecks() -> list[Rule]:
 
 
 def _all_to_all() -> list[Rule]:
-    """A kernel that waits for its peers spins: the GPU looks busy and its memory does not.
+    """A kernel that waits for its peers spins: the GPU looks busy, but uses little memory and little power.
 
     Some engines spin when idle too, so steps must have slowed without growing, or stopped while requests are running.
     """
@@ -94,7 +95,8 @@ def _all_to_all() -> list[Rule]:
             f"and on ({POD}, model) (moe_hook_up == 1 and ignoring (device) "
             'moe_device_routes_total{device="1"})\n'
             f"and on ({POD}) (\n  {_mean('moe_gpu_utilization_ratio')} > {limit.GPU_BUSY}\n"
-            f"  and {_mean('moe_gpu_memory_busy_ratio')} < {limit.MEMORY_IDLE}\n)",
+            f"  and {_mean('moe_gpu_memory_busy_ratio')} < {limit.MEMORY_IDLE}\n"
+            f"  and {_mean('moe_gpu_power_watts')} < {limit.POWER_IDLE} * moe_gpu_power_limit_watts\n)",
             "all_to_all_stall",
         ),
         Alert(

@@ -1,7 +1,8 @@
 """PromQL that the rules and the dashboards share."""
 
-# One agent. On a plain host the first two are empty, and so match each other.
-POD = "namespace, pod, instance"
+# One agent. On a plain host all but `instance` are empty, and so match each other. The last two tell no agents apart,
+# and are here so that every sum over an agent's series keeps them.
+POD = "namespace, pod, instance, revision, team"
 ENGINE = "namespace, model, engine"
 ENGINE_IN_POD = f"{POD}, model, engine"
 
@@ -9,6 +10,11 @@ ENGINE_IN_POD = f"{POD}, model, engine"
 def relabelled(series: str, label: str, source: str, pattern: str = "(.+)") -> str:
     """Copies the pattern's first group from `source` to `label`, in the series where it matches."""
     return f'label_replace({series}, "{label}", "$1", "{source}", "{pattern}")'
+
+
+def grew(counter: str, minutes: int) -> str:
+    """The counters that have grown lately. In VictoriaMetrics, `increase` takes a new series' first value as growth."""
+    return f"last_over_time({counter}[{minutes}m]) > min_over_time({counter}[{minutes}m])"
 
 
 def by_host(series: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ Rule = dict[str, Any]
 
 ACTIVE = "instance:moe_condition:active"
 SINCE = "instance:moe_condition:since"
+MODEL = ("namespace", "model", "team")  # The pods that an alert's share is of.
 SERVING = "moe_ranks > 0"
 AGENTS = 'up{job="moescope"}'
 
@@ -51,17 +52,24 @@ class Alert:
     severity: str = "warning"
 
     def across_pods(self, affected: Callable[[str], str], among: str = SERVING, minutes: int = 0) -> Rule:
-        """One alert for a model in a namespace, however many pods it has. Its value is the share of them affected.
+        """One alert for each revision of a model, however many pods it has.
 
-        `affected` gives their query, with more label matchers spliced in.
+        Its value is the share of the model's pods affected. `affected` gives their query, with more label matchers
+        spliced in.
         """
-        everywhere, here = affected(""), affected(", namespace=%q, model=%q")
-        pods = lookup(here) + ' | sortByLabel "instance"'
-        checkpoints = lookup(f"count by (checkpoint) (moe_model_info and on ({POD}, model) {here})")
+        labels = (*MODEL, "revision")
+        return self.naming_pods(share(affected(""), among, labels), affected, labels, minutes)
+
+    def naming_pods(self, expr: str, affected: Callable[[str], str], labels: Sequence[str], minutes: int) -> Rule:
+        """An alert whose `expr` is a share of pods with these labels, and whose text names the affected ones."""
+        here = affected("".join(f", {label}=%q" for label in labels))
+        pods = lookup(here, labels) + ' | sortByLabel "instance"'
+        checkpoints = lookup(f"count by (checkpoint) (moe_model_info and on ({POD}, model) {here})", labels)
         return self._rule(
-            f"{_count(everywhere)}\n/\n{_count(f'{among} or {everywhere}')}",
+            expr,
             minutes,
-            "{{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}",
+            "{{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}"
+            "{{ with $labels.revision }}, in revision {{ . }}{{ end }}",
             "\nPods:{{ range $i, $pod := "
             + pods
             + " }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}"
@@ -117,11 +125,17 @@ def threshold(name: str) -> str:
     return f'on ({POD}) group_left () max by ({POD}) (moe_threshold{{name="{name}"}})'
 
 
-def _count(pods: str) -> str:
-    return f"count by (namespace, model) (group by ({POD}, model) ({pods}))"
+def share(affected: str, among: str, labels: Sequence[str] = MODEL) -> str:
+    """The affected pods with each value of `labels`, over all the pods of their model."""
+    everyone = _count(f"{among} or {affected}", MODEL)
+    return f"{_count(affected, labels)}\n/ on ({', '.join(MODEL)}) group_left ()\n{everyone}"
 
 
-def lookup(query: str) -> str:
-    """A template's pipeline that runs the query, with the alert's namespace and model for its two %q."""
+def _count(pods: str, labels: Sequence[str]) -> str:
+    return f"count by ({', '.join(labels)}) (group by ({POD}, model) ({pods}))"
+
+
+def lookup(query: str, labels: Sequence[str] = ("namespace", "model")) -> str:
+    """A template's pipeline that runs the query, with these labels of the alert for its %q."""
     # %q quotes the labels, so no model name can break out of the query.
-    return f"printf `{query}` $labels.namespace $labels.model | query"
+    return f"printf `{query}` {' '.join(f'$labels.{label}' for label in labels)} | query"

@@ -10,6 +10,9 @@ MISSING_HOOK_MINUTES = 60  # longer than a large model takes to download and loa
 GAP_MINUTES = 2  # of missed scrapes or relief, which neither resolve an alert nor restart its delay
 EVENT_MINUTES = 15  # for which one XID error, ECC error or failed action keeps its alert firing
 
+MOST_PODS = 0.5  # share of a model's pods beyond which a fault that has already paged pages again
+SPREAD_MINUTES = 2  # how far back the rule looks for that earlier page; several evaluations, so that none misses it
+
 CHECK_RETRY_MINUTES = 20  # longer than the agent waits by default before it tries a failed check again
 UNCHECKED_MINUTES = 30  # that checks must keep failing; longer than the above, so that one failure raises nothing
 
@@ -26,6 +29,7 @@ PCIE_FULL = 0.7  # of the link's capacity, which packet headers keep real transf
 GPU_IDLE = 0.3  # utilisation
 GPU_BUSY = 0.9  # utilisation
 MEMORY_IDLE = 0.15  # share of the time in which GPU memory is read or written
+POWER_IDLE = 0.5  # of the power limit; a kernel that computes draws nearly all of it, and one that spins little
 SLOWDOWN = 2  # decode step time over its usual value
 BATCH_GROWTH = 1.25  # tokens in a decode step over their usual number, beyond which slower steps are expected
 USUAL_HOURS = 6  # of history, whose median is the usual value

@@ -37,6 +37,7 @@ def schema() -> Schema:
     labels = {"type": "object", "additionalProperties": text}
     name = "[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
     optional_name, port, interval = _matching(f"{name}|"), _integer(1024, 65534), _matching("[1-9][0-9]*[sm]")
+    label_names = _list(_matching("[A-Za-z0-9][A-Za-z0-9_./-]*"))
     size = _matching("[1-9][0-9]*[MG]i")
     variant = {"settings": {"$ref": "#/$defs/Settings"}, "baseline": text, "bias": text}
     values = _record(
@@ -82,6 +83,7 @@ def schema() -> Schema:
         prometheus=_record(
             operator={"enum": ["auto", True, False]},
             labels=labels,
+            podLabels=_record(revision=label_names, team=label_names),
             interval=interval,
             sampleLimit=_integer(0),
             experts=_record(pods={"enum": ["all", "labelled", "none"]}, interval=interval, sampleLimit=_integer(0)),

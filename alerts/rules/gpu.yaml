@@ -4,8 +4,8 @@ groups:
   rules:
   - alert: MoeGpuLost
     expr: |-
-      max by (namespace, pod, instance, gpu, uuid) (moe_gpu_up == 0)
-      and on (namespace, pod, instance) moe_model_info
+      max by (namespace, pod, instance, revision, team, gpu, uuid) (moe_gpu_up == 0)
+      and on (namespace, pod, instance, revision, team) moe_model_info
     for: 1m
     keep_firing_for: 2m
     labels:
@@ -19,8 +19,8 @@ groups:
       runbook_url: alerts/runbooks/MoeGpuLost.md
   - alert: MoeGpuUnreadable
     expr: |-
-      max by (namespace, pod, instance, gpu, uuid) (moe_gpu_info unless ignoring (name) moe_gpu_up)
-      and on (namespace, pod, instance) moe_model_info
+      max by (namespace, pod, instance, revision, team, gpu, uuid) (moe_gpu_info unless ignoring (name) moe_gpu_up)
+      and on (namespace, pod, instance, revision, team) moe_model_info
     for: 10m
     keep_firing_for: 2m
     labels:
@@ -34,8 +34,8 @@ groups:
       runbook_url: alerts/runbooks/MoeGpuUnreadable.md
   - alert: MoeGpuXid
     expr: |-
-      max by (namespace, pod, instance, gpu, uuid) (increase(moe_gpu_xid_errors_total{kind="hardware"}[15m]) > 0)
-      and on (namespace, pod, instance) moe_model_info
+      max by (namespace, pod, instance, revision, team, gpu, uuid) (last_over_time(moe_gpu_xid_errors_total{kind="hardware"}[15m]) > min_over_time(moe_gpu_xid_errors_total{kind="hardware"}[15m]))
+      and on (namespace, pod, instance, revision, team) moe_model_info
     keep_firing_for: 2m
     labels:
       severity: warning
@@ -48,8 +48,8 @@ groups:
       runbook_url: alerts/runbooks/MoeGpuXid.md
   - alert: MoeGpuEcc
     expr: |-
-      max by (namespace, pod, instance, gpu, uuid) (increase(moe_gpu_ecc_errors_total{kind="uncorrected"}[15m]) > 0)
-      and on (namespace, pod, instance) moe_model_info
+      max by (namespace, pod, instance, revision, team, gpu, uuid) (last_over_time(moe_gpu_ecc_errors_total{kind="uncorrected"}[15m]) > min_over_time(moe_gpu_ecc_errors_total{kind="uncorrected"}[15m]))
+      and on (namespace, pod, instance, revision, team) moe_model_info
     keep_firing_for: 2m
     labels:
       severity: warning
@@ -62,8 +62,8 @@ groups:
       runbook_url: alerts/runbooks/MoeGpuEcc.md
   - alert: MoeGpuThrottled
     expr: |-
-      max by (namespace, pod, instance, gpu, uuid) (avg_over_time(moe_gpu_throttled{reason!="power_cap"}[5m]) > 0.5)
-      and on (namespace, pod, instance) moe_model_info
+      max by (namespace, pod, instance, revision, team, gpu, uuid) (avg_over_time(moe_gpu_throttled{reason!="power_cap"}[5m]) > 0.5)
+      and on (namespace, pod, instance, revision, team) moe_model_info
     for: 10m
     keep_firing_for: 2m
     labels:
@@ -77,35 +77,35 @@ groups:
       runbook_url: alerts/runbooks/MoeGpuThrottled.md
   - record: instance:moe_condition:active
     expr: |-
-      group by (namespace, pod, instance, model, condition) (
-        moe_ranks > 0 and on (namespace, pod, instance)
-        avg_over_time(moe_gpu_link_utilization_ratio{link="nvlink"}[5m])
-        > on (namespace, pod, instance) group_left () max by (namespace, pod, instance) (moe_threshold{name="nvlink_utilization"})
+      group by (namespace, pod, instance, revision, team, model, condition) (
+        moe_ranks > 0 and on (namespace, pod, instance, revision, team)
+        avg_over_time(moe_gpu_link_utilization_ratio{link=~"nvlink"}[5m])
+        > on (namespace, pod, instance, revision, team) group_left () max by (namespace, pod, instance, revision, team) (moe_threshold{name="nvlink_utilization"})
       )
     labels:
       condition: nvlink_saturated
   - alert: MoeNvlinkSaturated
     expr: |-
-      count by (namespace, model) (group by (namespace, pod, instance, model) (time() - instance:moe_condition:since{condition="nvlink_saturated"} >= 600))
-      /
-      count by (namespace, model) (group by (namespace, pod, instance, model) (moe_ranks > 0 or time() - instance:moe_condition:since{condition="nvlink_saturated"} >= 600))
+      count by (namespace, model, team, revision) (group by (namespace, pod, instance, revision, team, model) (time() - instance:moe_condition:since{condition="nvlink_saturated"} >= 600))
+      / on (namespace, model, team) group_left ()
+      count by (namespace, model, team) (group by (namespace, pod, instance, revision, team, model) (moe_ranks > 0 or time() - instance:moe_condition:since{condition="nvlink_saturated"} >= 600))
     keep_firing_for: 2m
     labels:
       severity: warning
     annotations:
       summary: |-
-        NVLink saturated: {{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}
+        NVLink saturated: {{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}{{ with $labels.revision }}, in revision {{ . }}{{ end }}
       description: |-
         Traffic between GPUs is near the links' limit.
-        Pods:{{ range $i, $pod := printf `time() - instance:moe_condition:since{condition="nvlink_saturated", namespace=%q, model=%q} >= 600` $labels.namespace $labels.model | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, model) time() - instance:moe_condition:since{condition="nvlink_saturated", namespace=%q, model=%q} >= 600)` $labels.namespace $labels.model | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
+        Pods:{{ range $i, $pod := printf `time() - instance:moe_condition:since{condition="nvlink_saturated", namespace=%q, model=%q, team=%q, revision=%q} >= 600` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, revision, team, model) time() - instance:moe_condition:since{condition="nvlink_saturated", namespace=%q, model=%q, team=%q, revision=%q} >= 600)` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
       next_step: |-
-        {{ with printf `time() - instance:moe_condition:since{condition="nvlink_saturated", namespace=%q, model=%q} >= 600` $labels.namespace $labels.model | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope status{{ else }}On {{ .instance }}: moescope status{{ end }}{{ end }}{{ end }}
+        {{ with printf `time() - instance:moe_condition:since{condition="nvlink_saturated", namespace=%q, model=%q, team=%q, revision=%q} >= 600` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope status{{ else }}On {{ .instance }}: moescope status{{ end }}{{ end }}{{ end }}
       runbook_url: alerts/runbooks/MoeNvlinkSaturated.md
   - record: instance:moe_condition:active
     expr: |-
-      group by (namespace, pod, instance, model, condition) (
-        sum by (namespace, pod, instance, model) (rate(moe_phase_tokens_total[2m])) > 0 and on (namespace, pod, instance) (
-          avg_over_time(moe_gpu_link_utilization_ratio{link="pcie"}[5m]) > 0.7
+      group by (namespace, pod, instance, revision, team, model, condition) (
+        sum by (namespace, pod, instance, revision, team, model) (rate(moe_phase_tokens_total[2m])) > 0 and on (namespace, pod, instance, revision, team) (
+          avg_over_time(moe_gpu_link_utilization_ratio{link=~"pcie|c2c"}[5m]) > 0.7
           and ignoring (link) avg_over_time(moe_gpu_utilization_ratio[5m]) < 0.3
         )
       )
@@ -113,87 +113,88 @@ groups:
       condition: pcie_stall
   - alert: MoePcieStall
     expr: |-
-      count by (namespace, model) (group by (namespace, pod, instance, model) (time() - instance:moe_condition:since{condition="pcie_stall"} >= 600))
-      /
-      count by (namespace, model) (group by (namespace, pod, instance, model) (moe_ranks > 0 or time() - instance:moe_condition:since{condition="pcie_stall"} >= 600))
+      count by (namespace, model, team, revision) (group by (namespace, pod, instance, revision, team, model) (time() - instance:moe_condition:since{condition="pcie_stall"} >= 600))
+      / on (namespace, model, team) group_left ()
+      count by (namespace, model, team) (group by (namespace, pod, instance, revision, team, model) (moe_ranks > 0 or time() - instance:moe_condition:since{condition="pcie_stall"} >= 600))
     keep_firing_for: 2m
     labels:
       severity: warning
     annotations:
       summary: |-
-        PCIe stall: {{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}
+        PCIe stall: {{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}{{ with $labels.revision }}, in revision {{ . }}{{ end }}
       description: |-
         A GPU sits idle behind a full PCIe link.
-        Pods:{{ range $i, $pod := printf `time() - instance:moe_condition:since{condition="pcie_stall", namespace=%q, model=%q} >= 600` $labels.namespace $labels.model | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, model) time() - instance:moe_condition:since{condition="pcie_stall", namespace=%q, model=%q} >= 600)` $labels.namespace $labels.model | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
+        Pods:{{ range $i, $pod := printf `time() - instance:moe_condition:since{condition="pcie_stall", namespace=%q, model=%q, team=%q, revision=%q} >= 600` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, revision, team, model) time() - instance:moe_condition:since{condition="pcie_stall", namespace=%q, model=%q, team=%q, revision=%q} >= 600)` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
       next_step: |-
-        {{ with printf `time() - instance:moe_condition:since{condition="pcie_stall", namespace=%q, model=%q} >= 600` $labels.namespace $labels.model | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope status{{ else }}On {{ .instance }}: moescope status{{ end }}{{ end }}{{ end }}
+        {{ with printf `time() - instance:moe_condition:since{condition="pcie_stall", namespace=%q, model=%q, team=%q, revision=%q} >= 600` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope status{{ else }}On {{ .instance }}: moescope status{{ end }}{{ end }}{{ end }}
       runbook_url: alerts/runbooks/MoePcieStall.md
   - record: instance:moe_condition:active
     expr: |-
-      group by (namespace, pod, instance, model, condition) (
-        moe_ranks > 0 and on (namespace, pod, instance)
+      group by (namespace, pod, instance, revision, team, model, condition) (
+        moe_ranks > 0 and on (namespace, pod, instance, revision, team)
         moe_gpu_memory_used_bytes / moe_gpu_memory_total_bytes
-        > on (namespace, pod, instance) group_left () max by (namespace, pod, instance) (moe_threshold{name="gpu_memory"})
+        > on (namespace, pod, instance, revision, team) group_left () max by (namespace, pod, instance, revision, team) (moe_threshold{name="gpu_memory"})
       )
     labels:
       condition: gpu_memory
   - alert: MoeGpuMemoryHigh
     expr: |-
-      count by (namespace, model) (group by (namespace, pod, instance, model) (time() - instance:moe_condition:since{condition="gpu_memory"} >= 600))
-      /
-      count by (namespace, model) (group by (namespace, pod, instance, model) (moe_ranks > 0 or time() - instance:moe_condition:since{condition="gpu_memory"} >= 600))
+      count by (namespace, model, team, revision) (group by (namespace, pod, instance, revision, team, model) (time() - instance:moe_condition:since{condition="gpu_memory"} >= 600))
+      / on (namespace, model, team) group_left ()
+      count by (namespace, model, team) (group by (namespace, pod, instance, revision, team, model) (moe_ranks > 0 or time() - instance:moe_condition:since{condition="gpu_memory"} >= 600))
     keep_firing_for: 2m
     labels:
       severity: warning
     annotations:
       summary: |-
-        GPU memory high: {{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}
+        GPU memory high: {{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}{{ with $labels.revision }}, in revision {{ . }}{{ end }}
       description: |-
         Little GPU memory is left.
-        Pods:{{ range $i, $pod := printf `time() - instance:moe_condition:since{condition="gpu_memory", namespace=%q, model=%q} >= 600` $labels.namespace $labels.model | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, model) time() - instance:moe_condition:since{condition="gpu_memory", namespace=%q, model=%q} >= 600)` $labels.namespace $labels.model | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
+        Pods:{{ range $i, $pod := printf `time() - instance:moe_condition:since{condition="gpu_memory", namespace=%q, model=%q, team=%q, revision=%q} >= 600` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, revision, team, model) time() - instance:moe_condition:since{condition="gpu_memory", namespace=%q, model=%q, team=%q, revision=%q} >= 600)` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
       next_step: |-
-        {{ with printf `time() - instance:moe_condition:since{condition="gpu_memory", namespace=%q, model=%q} >= 600` $labels.namespace $labels.model | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope status{{ else }}On {{ .instance }}: moescope status{{ end }}{{ end }}{{ end }}
+        {{ with printf `time() - instance:moe_condition:since{condition="gpu_memory", namespace=%q, model=%q, team=%q, revision=%q} >= 600` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope status{{ else }}On {{ .instance }}: moescope status{{ end }}{{ end }}{{ end }}
       runbook_url: alerts/runbooks/MoeGpuMemoryHigh.md
   - record: instance:moe_decode_step_seconds:mean5m
     expr: |-
-      sum by (namespace, pod, instance, model) (rate(moe_step_duration_seconds_sum{phase="decode"}[5m]))
-      / (sum by (namespace, pod, instance, model) (rate(moe_step_duration_seconds_count{phase="decode"}[5m])) > 0)
+      sum by (namespace, pod, instance, revision, team, model) (rate(moe_step_duration_seconds_sum{phase="decode"}[5m]))
+      / (sum by (namespace, pod, instance, revision, team, model) (rate(moe_step_duration_seconds_count{phase="decode"}[5m])) > 0)
   - record: instance:moe_decode_step_tokens:mean5m
     expr: |-
-      sum by (namespace, pod, instance, model) (rate(moe_phase_tokens_total{phase="decode"}[5m]))
-      / (sum by (namespace, pod, instance, model) (rate(moe_step_duration_seconds_count{phase="decode"}[5m])) > 0)
+      sum by (namespace, pod, instance, revision, team, model) (rate(moe_phase_tokens_total{phase="decode"}[5m]))
+      / (sum by (namespace, pod, instance, revision, team, model) (rate(moe_step_duration_seconds_count{phase="decode"}[5m])) > 0)
   - record: instance:moe_condition:active
     expr: |-
-      group by (namespace, pod, instance, model, condition) (
+      group by (namespace, pod, instance, revision, team, model, condition) (
         (
           instance:moe_decode_step_seconds:mean5m > 2 * quantile_over_time(0.5, instance:moe_decode_step_seconds:mean5m[6h])
           and instance:moe_decode_step_tokens:mean5m < 1.25 * quantile_over_time(0.5, instance:moe_decode_step_tokens:mean5m[6h])
-          or label_replace(label_replace(sum by (namespace, pod, instance, model) (rate(moe_phase_tokens_total[2m])) == 0, "host", "$1", "instance", "(.+):[0-9]+"), "host", "$1", "pod", "(.+)")
+          or label_replace(label_replace(sum by (namespace, pod, instance, revision, team, model) (rate(moe_phase_tokens_total[2m])) == 0, "host", "$1", "instance", "(.+):[0-9]+"), "host", "$1", "pod", "(.+)")
           and on (namespace, host) label_replace(label_replace((vllm:num_requests_running > 0 or sglang:num_running_reqs > 0), "host", "$1", "instance", "(.+):[0-9]+"), "host", "$1", "pod", "(.+)")
-          unless on (namespace, pod, instance, model) moe_hook_paused == 1
+          unless on (namespace, pod, instance, revision, team, model) moe_hook_paused == 1
         )
-        and on (namespace, pod, instance, model) (moe_hook_up == 1 and ignoring (device) moe_device_routes_total{device="1"})
-        and on (namespace, pod, instance) (
+        and on (namespace, pod, instance, revision, team, model) (moe_hook_up == 1 and ignoring (device) moe_device_routes_total{device="1"})
+        and on (namespace, pod, instance, revision, team) (
           avg_over_time(moe_gpu_utilization_ratio[5m]) > 0.9
           and avg_over_time(moe_gpu_memory_busy_ratio[5m]) < 0.15
+          and avg_over_time(moe_gpu_power_watts[5m]) < 0.5 * moe_gpu_power_limit_watts
         )
       )
     labels:
       condition: all_to_all_stall
   - alert: MoeAllToAllStall
     expr: |-
-      count by (namespace, model) (group by (namespace, pod, instance, model) (time() - instance:moe_condition:since{condition="all_to_all_stall"} >= 600))
-      /
-      count by (namespace, model) (group by (namespace, pod, instance, model) (moe_ranks > 0 or time() - instance:moe_condition:since{condition="all_to_all_stall"} >= 600))
+      count by (namespace, model, team, revision) (group by (namespace, pod, instance, revision, team, model) (time() - instance:moe_condition:since{condition="all_to_all_stall"} >= 600))
+      / on (namespace, model, team) group_left ()
+      count by (namespace, model, team) (group by (namespace, pod, instance, revision, team, model) (moe_ranks > 0 or time() - instance:moe_condition:since{condition="all_to_all_stall"} >= 600))
     keep_firing_for: 2m
     labels:
       severity: warning
     annotations:
       summary: |-
-        Probable all-to-all stall: {{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}
+        Probable all-to-all stall: {{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}{{ with $labels.revision }}, in revision {{ . }}{{ end }}
       description: |-
         GPUs spin while steps are slow or have stopped.
-        Pods:{{ range $i, $pod := printf `time() - instance:moe_condition:since{condition="all_to_all_stall", namespace=%q, model=%q} >= 600` $labels.namespace $labels.model | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, model) time() - instance:moe_condition:since{condition="all_to_all_stall", namespace=%q, model=%q} >= 600)` $labels.namespace $labels.model | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
+        Pods:{{ range $i, $pod := printf `time() - instance:moe_condition:since{condition="all_to_all_stall", namespace=%q, model=%q, team=%q, revision=%q} >= 600` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, revision, team, model) time() - instance:moe_condition:since{condition="all_to_all_stall", namespace=%q, model=%q, team=%q, revision=%q} >= 600)` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
       next_step: |-
-        {{ with printf `time() - instance:moe_condition:since{condition="all_to_all_stall", namespace=%q, model=%q} >= 600` $labels.namespace $labels.model | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope status{{ else }}On {{ .instance }}: moescope status{{ end }}{{ end }}{{ end }}
+        {{ with printf `time() - instance:moe_condition:since{condition="all_to_all_stall", namespace=%q, model=%q, team=%q, revision=%q} >= 600` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope status{{ else }}On {{ .instance }}: moescope status{{ end }}{{ end }}{{ end }}
       runbook_url: alerts/runbooks/MoeAllToAllStall.md

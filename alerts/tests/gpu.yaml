@@ -174,6 +174,8 @@ tests:
       - {series: 'moe_device_routes_total{namespace="prod", pod="a", instance="a:9663", model="m", device="1"}', values: 1x90}
       - {series: 'moe_gpu_utilization_ratio{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 1x90}
       - {series: 'moe_gpu_memory_busy_ratio{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 0.05x90}
+      - {series: 'moe_gpu_power_watts{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 130x90}
+      - {series: 'moe_gpu_power_limit_watts{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 700x90}
       - {series: 'moe_step_duration_seconds_sum{namespace="prod", pod="a", instance="a:9663", model="m", phase="decode"}', values: 0+60x90}
       - {series: 'moe_step_duration_seconds_count{namespace="prod", pod="a", instance="a:9663", model="m", phase="decode"}', values: 0+3000x60 180600+600x29}
       - {series: 'moe_phase_tokens_total{namespace="prod", pod="a", instance="a:9663", model="m", phase="decode"}', values: 0+96000x60 5779200+19200x29}
@@ -198,6 +200,21 @@ tests:
         exp_samples:
           - {labels: 'instance:moe_decode_step_tokens:mean5m{namespace="prod", pod="a", instance="a:9663", model="m"}', value: 32}
 
+  - name: a GPU that computes with little use of its memory draws too much power to be spinning
+    interval: 1m
+    input_series:
+      - {series: 'moe_hook_up{namespace="prod", pod="a", instance="a:9663", model="m"}', values: 1x90}
+      - {series: 'moe_device_routes_total{namespace="prod", pod="a", instance="a:9663", model="m", device="1"}', values: 1x90}
+      - {series: 'moe_gpu_utilization_ratio{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 1x90}
+      - {series: 'moe_gpu_memory_busy_ratio{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 0.07x90}
+      - {series: 'moe_gpu_power_watts{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 690x90}
+      - {series: 'moe_gpu_power_limit_watts{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 700x90}
+      - {series: 'moe_step_duration_seconds_sum{namespace="prod", pod="a", instance="a:9663", model="m", phase="decode"}', values: 0+60x90}
+      - {series: 'moe_step_duration_seconds_count{namespace="prod", pod="a", instance="a:9663", model="m", phase="decode"}', values: 0+3000x60 180600+600x29}
+      - {series: 'moe_phase_tokens_total{namespace="prod", pod="a", instance="a:9663", model="m", phase="decode"}', values: 0+96000x60 5779200+19200x29}
+    alert_rule_test:
+      - {eval_time: 80m, alertname: MoeAllToAllStall, exp_alerts: []}
+
   - name: larger batches and longer contexts are not
     interval: 1m
     input_series:
@@ -205,6 +222,8 @@ tests:
       - {series: 'moe_device_routes_total{namespace="prod", pod="a", instance="a:9663", model="m", device="1"}', values: 1x90}
       - {series: 'moe_gpu_utilization_ratio{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 1x90}
       - {series: 'moe_gpu_memory_busy_ratio{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 0.05x90}
+      - {series: 'moe_gpu_power_watts{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 130x90}
+      - {series: 'moe_gpu_power_limit_watts{namespace="prod", pod="a", instance="a:9663", gpu="0", uuid="GPU-0"}', values: 700x90}
       - {series: 'moe_step_duration_seconds_sum{namespace="prod", pod="a", instance="a:9663", model="m", phase="decode"}', values: 0+60x90}
       - {series: 'moe_step_duration_seconds_count{namespace="prod", pod="a", instance="a:9663", model="m", phase="decode"}', values: 0+3000x60 180600+600x29}
       - {series: 'moe_phase_tokens_total{namespace="prod", pod="a", instance="a:9663", model="m", phase="decode"}', values: 0+96000x90}
@@ -212,6 +231,8 @@ tests:
       - {series: 'moe_device_routes_total{namespace="prod", pod="b", instance="b:9663", model="m", device="1"}', values: 1x90}
       - {series: 'moe_gpu_utilization_ratio{namespace="prod", pod="b", instance="b:9663", gpu="0", uuid="GPU-0"}', values: 1x90}
       - {series: 'moe_gpu_memory_busy_ratio{namespace="prod", pod="b", instance="b:9663", gpu="0", uuid="GPU-0"}', values: 0.6x90}
+      - {series: 'moe_gpu_power_watts{namespace="prod", pod="b", instance="b:9663", gpu="0", uuid="GPU-0"}', values: 130x90}
+      - {series: 'moe_gpu_power_limit_watts{namespace="prod", pod="b", instance="b:9663", gpu="0", uuid="GPU-0"}', values: 700x90}
       - {series: 'moe_step_duration_seconds_sum{namespace="prod", pod="b", instance="b:9663", model="m", phase="decode"}', values: 0+60x90}
       - {series: 'moe_step_duration_seconds_count{namespace="prod", pod="b", instance="b:9663", model="m", phase="decode"}', values: 0+3000x60 180600+600x29}
       - {series: 'moe_phase_tokens_total{namespace="prod", pod="b", instance="b:9663", model="m", phase="decode"}', values: 0+96000x60 5779200+19200x29}
@@ -225,6 +246,8 @@ tests:
       - {series: 'moe_device_routes_total{instance="node:9663", model="m", device="1"}', values: 1x90}
       - {series: 'moe_gpu_utilization_ratio{instance="node:9663", gpu="0", uuid="GPU-0"}', values: 1x90}
       - {series: 'moe_gpu_memory_busy_ratio{instance="node:9663", gpu="0", uuid="GPU-0"}', values: 0.05x90}
+      - {series: 'moe_gpu_power_watts{instance="node:9663", gpu="0", uuid="GPU-0"}', values: 130x90}
+      - {series: 'moe_gpu_power_limit_watts{instance="node:9663", gpu="0", uuid="GPU-0"}', values: 700x90}
       - {series: 'moe_phase_tokens_total{instance="node:9663", model="m", phase="decode"}', values: 5x90}
       - {series: 'moe_step_duration_seconds_sum{instance="node:9663", model="m", phase="decode"}', values: 5x90}
       - {series: 'moe_step_duration_seconds_count{instance="node:9663", model="m", phase="decode"}', values: 5x90}

@@ -86,6 +86,14 @@ prometheus:
   # The labels that Prometheus selects monitors and rules by. By default they are read from the cluster's Prometheus
   # objects, or else are {release: kube-prometheus-stack}.
   labels: {}
+  # The labels `revision` and `team` of a pod's series and alerts. Each takes the first of these that the pod has.
+  podLabels:
+    revision:
+      - leaderworkerset.sigs.k8s.io/template-revision-hash
+      - rollouts-pod-template-hash
+      - pod-template-hash
+      - controller-revision-hash
+    team: [team]
   interval: 15s
   sampleLimit: 5000
   experts:

@@ -192,37 +192,46 @@ def scrape_jobs(monitor, kubeconfig):
         }
 
 
-def test_prometheus_finds_both_endpoints_of_injected_pods_and_one_target_for_an_uninjected_one(
+def test_prometheus_labels_both_endpoints_of_running_pods_and_one_target_for_an_uninjected_one(
     cluster, tmp_path, monkeypatch
 ):
     # Debian's build has no Kubernetes discovery.
     monkeypatch.setenv("PATH", os.path.dirname(program("prometheus")), prepend=os.pathsep)
     port = cluster.agent_port
     options = Options("moescope:1", port=port)
+
+    def injected(labels):
+        return yaml.safe_load(rewrite(json.dumps(deployment(labels=labels)), options)[0])
+
+    group = {"leaderworkerset.sigs.k8s.io/template-revision-hash": "group", "controller-revision-hash": "own"}
     manifests = {
-        "plain": yaml.safe_load(rewrite(json.dumps(deployment()), options)[0]),
-        "chosen": yaml.safe_load(rewrite(json.dumps(deployment(labels={"moescope.io/experts": "true"})), options)[0]),
-        "missed": deployment(labels=LABEL, ports=[{"containerPort": 8000}, {"containerPort": 8001}]),
+        "plain": injected({"pod-template-hash": "abc", "team": "search"}),
+        "chosen": injected({"moescope.io/experts": "true"} | group),
+        "downloading": injected({}),
+        "missed": deployment(labels=LABEL | {"team": "ads"}, ports=[{"containerPort": 8000}, {"containerPort": 8001}]),
     }
     for name, manifest in manifests.items():
         pod = {"apiVersion": "v1", "kind": "Pod", **manifest["spec"]["template"]}
         pod["metadata"]["name"] = name
         cluster.kubectl("create", "-f-", objects=[pod])
-        status = json.dumps({"status": {"phase": "Running", "podIP": "127.0.0.1"}})
+        status = json.dumps(
+            {"status": {"phase": "Pending" if name == "downloading" else "Running", "podIP": "127.0.0.1"}}
+        )
         cluster.kubectl("patch", "pod", name, "--subresource=status", "-p", status)
     monitors = of_kind(render(f"--set=sidecar.port={port},prometheus.experts.pods=labelled"), "PodMonitor")
     jobs = [job for monitor in monitors for job in scrape_jobs(monitor, cluster.config)]
     expected = [
-        ("moescope", "chosen", f"http://127.0.0.1:{port}/metrics"),
-        ("moescope", "plain", f"http://127.0.0.1:{port}/metrics"),
-        ("moescope-experts", "chosen", f"http://127.0.0.1:{port}/metrics/experts"),
-        ("moescope-uninjected", "missed", f"http://127.0.0.1:{port}/metrics"),
+        ("moescope", "chosen", "group", None, f"http://127.0.0.1:{port}/metrics"),
+        ("moescope", "plain", "abc", "search", f"http://127.0.0.1:{port}/metrics"),
+        ("moescope-experts", "chosen", "group", None, f"http://127.0.0.1:{port}/metrics/experts"),
+        ("moescope-uninjected", "missed", None, "ads", f"http://127.0.0.1:{port}/metrics"),
     ]
     with prometheus.prometheus(tmp_path, jobs) as query:
 
         def all_found():
             targets = httpx.get(f"{query.url}/api/v1/targets", trust_env=False).json()["data"]["activeTargets"]
-            assert sorted((t["labels"]["job"], t["labels"]["pod"], t["scrapeUrl"]) for t in targets) == expected
+            names = ("job", "pod", "revision", "team")
+            assert sorted((*map(t["labels"].get, names), t["scrapeUrl"]) for t in targets) == expected
             return True
 
         eventually(all_found)

@@ -48,7 +48,7 @@ def alertmanager(home, wait=None):
             pass
 
     with serving(Inbox) as inbox:
-        config = yaml.safe_load(EXAMPLE.read_text().replace("/etc/alertmanager/secrets", str(home)))
+        config = yaml.safe_load(EXAMPLE.read_text().replace("/etc/alertmanager/secrets/alert-receivers", str(home)))
         (home / "pagerduty-key").write_text("key")
         (home / "slack-webhook").write_text(f"{inbox}/slack")
         pager = next(receiver for receiver in config["receivers"] if receiver["name"] == "pager")

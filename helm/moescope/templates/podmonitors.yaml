@@ -16,6 +16,18 @@ spec:
       {{- end }}
 {{- end }}
 
+{{- define "moescope.relabelings" }}
+        {{- /* The operator also scrapes Pending pods, such as one whose init container downloads the model. */}}
+        - {action: keep, sourceLabels: [__meta_kubernetes_pod_phase], regex: Running}
+        - {action: replace, targetLabel: job, replacement: {{ .job }}}
+        {{- /* A later rule replaces an earlier one's value, so the first label that a pod has wins. */}}
+        {{- range $target, $sources := .podLabels }}
+        {{- range reverse $sources }}
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_{{ regexReplaceAll "\\W" . "_" }}], regex: "(.+)", targetLabel: {{ $target }}}
+        {{- end }}
+        {{- end }}
+{{- end }}
+
 {{- if include "moescope.operator" . }}
 {{- $prometheus := .Values.prometheus }}
 {{- include "moescope.podMonitor" (dict "root" . "suffix" "") }}
@@ -25,16 +37,15 @@ spec:
       path: /metrics
       interval: {{ $prometheus.interval }}
       relabelings:
-        - {action: replace, targetLabel: job, replacement: moescope}
+        {{- include "moescope.relabelings" (dict "job" "moescope" "podLabels" $prometheus.podLabels) }}
     # A labelled pod without a sidecar becomes one target that is down, which is what MoePodNotInjected looks for.
     # This needs neither the webhook, whose absence is the usual cause, nor kube-state-metrics.
     - interval: 60s
       relabelings:
         - {action: drop, sourceLabels: [__meta_kubernetes_pod_annotationpresent_moescope_io_injected], regex: "true"}
-        - {action: keep, sourceLabels: [__meta_kubernetes_pod_phase], regex: Running}
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "$1:{{ .Values.sidecar.port }}"}
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[$1]:{{ .Values.sidecar.port }}"}
-        - {action: replace, targetLabel: job, replacement: moescope-uninjected}
+        {{- include "moescope.relabelings" (dict "job" "moescope-uninjected" "podLabels" $prometheus.podLabels) }}
         - {action: labeldrop, regex: container}
 
 {{- if ne $prometheus.experts.pods "none" }}
@@ -45,6 +56,6 @@ spec:
       path: /metrics/experts
       interval: {{ $prometheus.experts.interval }}
       relabelings:
-        - {action: replace, targetLabel: job, replacement: moescope-experts}
+        {{- include "moescope.relabelings" (dict "job" "moescope-experts" "podLabels" $prometheus.podLabels) }}
 {{- end }}
 {{- end }}
