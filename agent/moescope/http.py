@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+import re
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -27,6 +29,13 @@ def split_login(url: str, what: str) -> tuple[str, str | None]:
     return f"{parts.scheme}://{host}{parts.path.rstrip('/')}", basic
 
 
+def checked_peer(peer: str) -> str:
+    found = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", peer, re.ASCII)
+    if not found or not 0 < int(found[1]) <= 65535:
+        raise MoescopeError("give each peer as HOST:PORT, such as moescope-peers:9663 or [fd00::7]:9663")
+    return peer
+
+
 def bearer(token: str | None) -> str | None:
     """The value of an Authorization header."""
     token = (token or "").strip()
@@ -45,8 +54,12 @@ def send(
     *,
     headers: dict[str, str] | None = None,
     verify: bool = True,
+    wanted: Callable[[int, Mapping[str, str]], bool] = lambda *_: True,
 ) -> BaseHTTPResponse:
-    """One request, with no retry and no redirect. Raises ConnectionError with the cause."""
+    """One request, with no retry and no redirect. Raises ConnectionError with the cause.
+
+    The answer's body is read only if its status and headers are `wanted`.
+    """
     import urllib3  # Here, since most commands need it only for some of their options.
 
     headers = {"Content-Type": "application/json", **(headers or {})}
@@ -58,7 +71,14 @@ def send(
             proxy, login = split_login(proxy, "the proxy")
             pool = urllib3.ProxyManager(proxy, proxy_headers={"Proxy-Authorization": login} if login else None)
         with pool if proxy else urllib3.PoolManager(cert_reqs=None if verify else "CERT_NONE") as connections:
-            return connections.request(method, url, body, headers=headers, timeout=timeout, retries=False)
+            response = connections.request(
+                method, url, body, headers=headers, timeout=timeout, retries=False, preload_content=False
+            )
+            if wanted(response.status, response.headers):
+                response.read(cache_content=True)
+            else:
+                response.close()
+            return response
     except (urllib3.exceptions.HTTPError, ValueError) as error:
         raise ConnectionError(str(error.__cause__ or error)) from None
 

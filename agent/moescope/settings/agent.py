@@ -14,6 +14,7 @@ from pydantic_settings import (
 
 from moescope.errors import MoescopeError
 from moescope.exchange.folder import Folder
+from moescope.http import checked_peer
 from moescope.routing.tally import CAPACITY_FACTOR
 from moescope.settings.check import CheckSettings
 from moescope.settings.conditions import ConditionSettings, Profile
@@ -41,6 +42,9 @@ class Settings(BaseSettings):
     token_file: UserPath | None = Field(
         None, description="A file that holds the token, and is read again when it changes."
     )
+    peers: Annotated[tuple[str, ...], NoDecode] = Field(
+        (), description="HOST:PORT of other agents with the same token. A name may have many addresses."
+    )
     state_dir: UserPath | None = Field(
         None, description="For baselines, checks, snapshots and the journal. By default, under ~/.local/state/moescope."
     )
@@ -56,7 +60,7 @@ class Settings(BaseSettings):
     conditions: ConditionSettings = ConditionSettings()
     controller: ControllerSettings = ControllerSettings()
 
-    @field_validator("auto", mode="before")
+    @field_validator("auto", "peers", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
         return value.replace(",", " ").split() if isinstance(value, str) else value
@@ -67,6 +71,11 @@ class Settings(BaseSettings):
         if not re.fullmatch(r"\S+:[0-9]{1,5}", value) or int(value.rpartition(":")[2]) > 65535:
             raise ValueError("give HOST:PORT, such as 127.0.0.1:9663")
         return value
+
+    @field_validator("peers")
+    @classmethod
+    def _peers(cls, value: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(checked_peer, value))
 
     @field_validator("token")
     @classmethod

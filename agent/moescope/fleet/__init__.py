@@ -1,0 +1,1 @@
+"""Peers: what agents take from each other, and changes to all of them."""
