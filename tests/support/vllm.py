@@ -114,6 +114,7 @@ def environment(home, folder=None, rig=NEWEST, **variables):
         known.symlink_to(RIGS / rig / "modelinfos")
     path = os.pathsep.join([plugin_path(home / "site"), str(ROOT)])
     own = {"PYTHONPATH": path, "VLLM_CACHE_ROOT": home / "cache", "HF_HUB_OFFLINE": 1, "VLLM_SERVER_DEV_MODE": 1}
+    own |= {"VLLM_CPU_SIM_MULTI_NUMA": 0}  # Once it is set, data-parallel replicas may share a NUMA node.
     own |= {"MOESCOPE_DIR": folder.root} if folder else {}
     return os.environ | {name: str(value) for name, value in (own | variables).items()}
 

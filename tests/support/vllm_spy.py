@@ -5,6 +5,8 @@ import os
 import torch
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from tests.support.vllm_gloo import add_collectives
+
 
 class Spy:
     def spied_counts(self):
@@ -55,6 +57,7 @@ def _make_monolithic(layer):
 
 
 def _init_and_spy(wrapper, init_device=WorkerWrapperBase.init_device):
+    add_collectives()
     init_device(wrapper)
     worker, load_model = wrapper.worker, wrapper.worker.model_runner.load_model
 

@@ -55,8 +55,11 @@ def with_holders(report: CheckReport, engine: Engine) -> CheckReport:
         return report
     ranks = [(rank, facts) for rank in engine.ranks if (facts := rank.reports.checkable)]
     ranks = [(rank, facts) for rank, facts in ranks if report.layer in rank.identity.model.layers]
-    holders = [rank for rank, facts in ranks if facts.replica == report.replica]
     groups = {facts.group for _, facts in ranks if facts.replica == report.replica}
+    # Replicas have their own attention and routers, but those of one group share the experts.
+    holders = [
+        r for r, facts in ranks if (facts.group in groups if report.experts else facts.replica == report.replica)
+    ]
     if report.experts and (placement := engine.placement) and all(facts.device is not None for _, facts in ranks):
         slots = placement.slots[engine.model.layers.index(report.layer)].reshape(placement.devices, -1)
         devices = np.flatnonzero(np.isin(slots, report.experts).any(axis=1)).tolist()

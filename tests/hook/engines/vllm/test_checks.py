@@ -105,8 +105,9 @@ def test_damage_is_found_in_mid_run_and_after_a_restart_and_a_rollback_clears_it
         (EAGER, OLDEST, 1, lambda expert: [0]),
         ((*EAGER, "--tensor-parallel-size", 2), NEWEST, 1, lambda expert: [0, 1]),
         ((*EAGER, "--pipeline-parallel-size", 2), NEWEST, 1, lambda expert: [1]),
+        ((*EAGER, "--data-parallel-size", 2), NEWEST, 2, lambda expert: [0, 1]),  # Each holds half of every expert.
     ],
-    ids=["compiled", "oldest", "tensor", "pipeline"],
+    ids=["compiled", "oldest", "tensor", "pipeline", "data"],
 )
 def test_every_layout_agrees_with_transformers_and_names_the_rank(
     home, reference, folder, arguments, rig, replicas, holders
