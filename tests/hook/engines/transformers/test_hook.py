@@ -261,11 +261,11 @@ def test_attaching_leaves_the_random_state_alone(folder):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_the_fingerprint_follows_the_router_weights_and_not_their_type(folder):
+def test_the_routers_fingerprint_follows_their_weights_and_not_their_type(folder):
     models = [tiny_model().bfloat16(), tiny_model().bfloat16().float(), tiny_model(seed=1)]
     for model in models:
         moescope.attach(model, folder.root).detach()
-    first, widened, other = (state.identity.model.fingerprint for state in published(folder))
+    first, widened, other = (state.identity.model.router_fingerprint for state in published(folder))
     assert first == widened != other
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
+from moescope.hook.engines.loading import weight_digests
 from moescope.hook.engines.sglang import seams
 from moescope.hook.engines.sharded import gate_digest, stated_parameters
 from moescope.hook.facts import model_label
@@ -85,16 +86,24 @@ def describe(runner: Any, layers: list[SglangLayer]) -> Model:
     routed = sum(experts * _expert_size(moe) for moe in held)
     shared = sum(moe.num_fused_shared_experts * _expert_size(moe) for moe in held)
     stage, stages = parallel.pp_rank, parallel.pp_size
-    return Model(
+    facts = Model(
         model_label(seams.call(seams.SERVING).served_model_name or runner.model_config.model_path),
         tuple(layer.number for layer in layers),
         experts,
         top_k,
-        digests=read_digests(layers) if runner.startup_weight_load is None else ("",) * len(layers),
+        digests=("",) * len(layers),
         scoring=_scoring(config) if config else "softmax",
         corrected=any(map(_is_corrected, configs)),
         parameters=stated_parameters(runner.model, runner.model_config, held, stage, stages, routed, shared),
     )
+    return with_digests(facts, runner, layers) if runner.startup_weight_load is None else facts
+
+
+def with_digests(facts: Model, runner: Any, layers: list[SglangLayer]) -> Model:
+    """Of the weights that the ModelRunner has now."""
+    biases = {layer.number: layer.config and layer.config.correction_bias for layer in layers}
+    weights = weight_digests(runner.model, runner.model_config, facts.experts, biases)
+    return replace(facts, digests=read_digests(layers), weights=weights)
 
 
 def read_digests(layers: list[SglangLayer]) -> tuple[str, ...]:

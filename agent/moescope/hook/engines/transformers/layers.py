@@ -14,7 +14,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from moescope.errors import MoescopeError
-from moescope.hook.facts import model_label, router_digest
+from moescope.hook.engines.transformers.weights import LayerWeights, is_correction, router_matrices
+from moescope.hook.facts import model_label
 from moescope.routing.model import Model, Parameters
 
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "softplus": "sqrtsoftplus"}
@@ -44,6 +45,7 @@ class Layer:
     router: nn.Module | None
     probe: Probe | None  # None if the logits are out of reach
     takes_ids: bool  # called as experts(hidden_states, ids, weights)
+    weights: LayerWeights
 
     @property
     def visible(self) -> bool:
@@ -81,11 +83,12 @@ def find_layers(model: nn.Module) -> RoutedStack:
                 routed = getattr(experts, "num_experts", None)
                 probes[key] = _probe(router, routed, (3,)) or _probe(router, routed, (1, 3))
             probe = probes[key]
-        layers = stacks.setdefault(_stack_path(model, path), [])
+        stack_path = _stack_path(model, path)
+        layers = stacks.setdefault(stack_path, [])
         numbers = re.findall(r"(?:^|\.)(\d+)(?=\.|$)", path)
-        layers.append(
-            Layer(int(numbers[0]) if numbers else len(layers), experts, router, probe, _takes_chosen_ids(experts))
-        )
+        number = int(numbers[0]) if numbers else len(layers)
+        weights = LayerWeights(model.get_submodule(stack_path), block, experts, router)
+        layers.append(Layer(number, experts, router, probe, _takes_chosen_ids(experts), weights))
     if not stacks:
         raise MoescopeError(f"{kind} has no Mixture-of-Experts layers that moescope recognises")
     path, layers = max(stacks.items(), key=lambda stack: sum(layer.visible for layer in stack[1]))
@@ -127,12 +130,14 @@ def _describe(model: nn.Module, stack: nn.Module, layers: list[Layer]) -> Model:
     name = getattr(model, "name_or_path", "") or getattr(config, "model_type", "") or type(model).__name__
     multiplied = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear)}
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    experts = max(int(layer.experts.num_experts) for layer in visible)  # type: ignore[arg-type]
     return Model(
         name=model_label(name),
         layers=tuple(layer.number for layer in layers),
-        experts=max(int(layer.experts.num_experts) for layer in visible),  # type: ignore[arg-type]
+        experts=experts,
         top_k=top_k,
-        digests=tuple(router_digest(router_matrices(layer.router)) if layer.router else "" for layer in layers),
+        digests=tuple(layer.weights.router for layer in layers),
+        weights=tuple(layer.weights.digest(experts) for layer in layers),
         scoring=probes[0].scoring if probes else "softmax",
         corrected=any(probe.corrected for probe in probes),
         parameters=Parameters(
@@ -141,10 +146,6 @@ def _describe(model: nn.Module, stack: nn.Module, layers: list[Layer]) -> Model:
             lookup=sum(table.numel() for table in tables if id(table) not in multiplied),
         ),
     )
-
-
-def router_matrices(router: nn.Module) -> list[torch.Tensor]:
-    return [weight for weight in router.parameters() if weight.ndim == 2 and min(weight.shape) > 1]
 
 
 class _CallLog(TorchFunctionMode):
@@ -183,7 +184,7 @@ def _probe(router: nn.Module, routed: int | None, tokens: tuple[int, ...]) -> Pr
             position, logits, top_k = withheld
         scoring = next((_SCORINGS[name] for name in calls.names if name in _SCORINGS), "softmax")
         grouped = calls.names.count("topk") > 1
-        biased = bool(biases) or any("bias" in name and name != "bias" for name in router.state_dict())
+        biased = bool(biases) or any(map(is_correction, router.state_dict()))
         return Probe(position, scoring, bool((logits >= 0).all()), grouped or biased, top_k, withheld is not None)
     except Exception:  # Counting needs no logits.
         return None

@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 from moescope.exchange.tuning import ScheduleReader
 from moescope.hook.engines.transformers.checking import CHECKING
 from moescope.hook.engines.transformers.hook import TransformersHook
-from moescope.hook.engines.transformers.layers import Layer, RoutedStack, router_matrices
+from moescope.hook.engines.transformers.layers import Layer, RoutedStack
+from moescope.hook.engines.transformers.weights import router_matrices
 from moescope.hook.forks import lock_across_forks
 from moescope.hook.override import LeftBehind, Method, override
 from moescope.hook.steering.router import Steering

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mode
 from typing import Any
 
 import torch
 from torch import nn
 
+from moescope.hook.engines.loading import weight_digests
 from moescope.hook.engines.sharded import gate_digest, stated_parameters
 from moescope.hook.engines.vllm import seams
 from moescope.hook.facts import model_label
@@ -63,11 +64,10 @@ def describe(model: nn.Module, config: Any, layers: list[VllmLayer], stage: int,
     held = [runner.routed_experts for runner in runners]
     routed = sum(_routed_parameters(runner.moe_config) for runner in runners)
     parameters = stated_parameters(model, config, held, stage, stages, routed)
-    return Model(
+    facts = Model(
         name,
         numbers,
         *_shape(runners[0]),
-        digests=tuple(gate_digest(layer.gate) for layer in layers),
         scoring=held[0].scoring_func if held[0].scoring_func in LOG_SCORES else "softmax",
         corrected=any(
             experts.e_score_correction_bias is not None
@@ -77,6 +77,14 @@ def describe(model: nn.Module, config: Any, layers: list[VllmLayer], stage: int,
         ),
         parameters=parameters if len(runners) == len(layers) else None,
     )
+    return with_digests(facts, model, config, layers)
+
+
+def with_digests(facts: Model, model: nn.Module, config: Any, layers: list[VllmLayer]) -> Model:
+    """Of the weights that the model has now. `config` is vLLM's ModelConfig."""
+    biases = {each.number: each.runner and each.runner.routed_experts.e_score_correction_bias for each in layers}
+    weights = weight_digests(model, config, facts.experts, biases)
+    return replace(facts, digests=tuple(gate_digest(layer.gate) for layer in layers), weights=weights)
 
 
 def has_standard_router(runner: Any) -> bool:
