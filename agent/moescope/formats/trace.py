@@ -55,6 +55,7 @@ class Trace:
     stepwise: bool = True
     loss: Stored | None = None
     input_digest: bytes | None = None  # equal for traces of the same prompts, split into the same tokens
+    notes: tuple[str, ...] = ()  # on what the reader left out
 
     @property
     def tokens(self) -> int:
