@@ -82,7 +82,9 @@ def capture(function, example):
 
 def recorded_step(staging, replay, states, tokens, inputs=None):
     """One step over `states`, whose rows after `tokens` are padding."""
+    staging._recorder.enter(tokens)
     step = staging.begin(tokens)
     outputs = replay(states)
+    staging._recorder.leave()
     staging.end(step, DECODE, tokens, len(states), scheduled=tokens, inputs=inputs)
     return outputs

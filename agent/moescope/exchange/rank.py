@@ -24,6 +24,8 @@ class Identity:
     ranks: int = 1  # of the whole engine; an agent that sees fewer has a partial view
     home: int | None = None  # the device of the placement that this rank's tokens sit on, if there is just one
     gpus: tuple[str, ...] = ()  # NVML's UUIDs
+    replica: int = 0  # the same for ranks that run the same batches
+    lockstep: int = 0  # the same for ranks that wait for each other in every step
 
     @property
     def key(self) -> "EngineKey":

@@ -95,6 +95,48 @@ class Checkable:
     routes: int = 1  # replicas that the API reaches, on this machine or others
 
 
+@dataclass(frozen=True)
+class Pace:
+    """The medians of a rank's latest steps of one size."""
+
+    steps: int
+    tokens: int
+    context: int  # the tokens that the step's requests hold, summed; 0 if that is not known
+    seconds: float
+    at: float  # time.monotonic() of their starts
+
+    def __post_init__(self) -> None:
+        if self.tokens < 1:
+            raise ValueError("a pace is of steps that have tokens")
+
+    @staticmethod
+    def size_of(tokens: int) -> int:
+        """Steps are of one size if their tokens lie between the same powers of two."""
+        return tokens.bit_length()
+
+    @property
+    def size(self) -> int:
+        return self.size_of(self.tokens)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How a rank's steps advance. Every rank reports it, but follows no step while it is paused or has failed."""
+
+    entered: int = 0  # steps
+    finished: int = 0  # those that have ended on the device, or have raised
+    since: float | None = None  # time.monotonic() at which the step in progress began; None between steps
+    tokens: int = 0  # of that step
+    compiled_at: float | None = None  # the last heartbeat at which a long step was compiling
+    paused: bool = False
+    closed: bool = False  # This is its last heartbeat. A rank that has ended without one was killed, or has crashed.
+    hardware: str = ""  # ranks are compared only on the same
+    pid: int = 0
+    step_buckets: tuple[int, ...] = ()  # steps by duration, as in a tally; checks are left out
+    step_seconds: float = 0.0
+    paces: tuple[Pace, ...] = ()
+
+
 @dataclass
 class Reports:
     """Any thread may set a field, and the next heartbeat carries it."""
@@ -110,3 +152,4 @@ class Reports:
     cache: CacheStatus | None = None
     capacity_factor: float | None = None
     checkable: Checkable | None = None
+    progress: Progress | None = None

@@ -12,13 +12,17 @@ from moescope.routing.placement import Placement
 from moescope.routing.steps import DECODE
 from moescope.routing.tally import Tally
 from tests.support.agent import eventually, identity
+from tests.support.gpu_queue import pretend_gpu
 from tests.support.models import published
 
 CPU = torch.device("cpu")
 
 
 def record(recorder, ids, **known):
-    recorder.end(recorder.begin(len(ids[0])), DECODE, ids, **known)
+    recorder.enter(len(ids[0]))
+    step = recorder.begin(len(ids[0]))
+    recorder.leave()
+    recorder.end(step, DECODE, ids, **known)
 
 
 @pytest.mark.parametrize("tokens", [3, 50_000])
@@ -128,28 +132,8 @@ def timed_steps(folder):
 
 
 def test_a_time_that_the_gpu_gives_after_the_counts_is_published_later_and_once(folder, monkeypatch):
-    askers = set()
-
-    class Event:
-        def __init__(self, enable_timing):
-            pass
-
-        def record(self, stream):
-            pass
-
-        def query(self):
-            askers.add(threading.current_thread())
-            return True
-
-        def elapsed_time(self, ended):
-            askers.add(threading.current_thread())
-            return 250.0
-
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    for name in ("is_current_stream_capturing", "current_stream", "synchronize"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_: None)
     recorder = Recorder(identity(), CPU, folder)
-    recorder._cuda = True
+    gpu = pretend_gpu(recorder, monkeypatch)
     record(recorder, torch.randint(8, (2, 5, 2)))
     eventually(lambda: timed_steps(folder) == [(5, 0)])
     record(recorder, torch.randint(8, (2, 3, 2)))
@@ -157,7 +141,7 @@ def test_a_time_that_the_gpu_gives_after_the_counts_is_published_later_and_once(
     recorder.close()
     assert timed_steps(folder) == [(8, 2)]
     assert published(folder)[0].totals.step_seconds[DECODE] == 0.5
-    assert askers == {threading.current_thread()}
+    assert gpu.askers == {threading.current_thread()}
     (update,) = Reader(folder).poll().updates
     assert sum(Tally.of(batch.steps).steps for batch in update.batches).tolist() == [2, 2]
 

@@ -15,6 +15,7 @@ from moescope.exchange.rank import Identity
 from moescope.exchange.writer import RankWriter
 from moescope.hook.recording.checks import CheckLog
 from moescope.hook.recording.counting import DROPPED, EXPERTS, ROUTED
+from moescope.hook.recording.progress import Passes
 from moescope.hook.recording.ring import Ring, SlotInfo, Slots
 from moescope.routing.steps import Array, Steps
 from moescope.routing.variety import Variety
@@ -26,7 +27,14 @@ log = logging.getLogger("moescope")
 
 class Publisher:
     def __init__(
-        self, folder: Folder, identity: Identity, on_error: Callable[[Exception], None], *, physical: bool, drops: bool
+        self,
+        folder: Folder,
+        identity: Identity,
+        passes: Passes,
+        on_error: Callable[[Exception], None],
+        *,
+        physical: bool,
+        drops: bool,
     ) -> None:
         self.writer = RankWriter(folder, identity)
         self.checks = CheckLog(identity.model)
@@ -34,6 +42,7 @@ class Publisher:
         self.on_missed: Callable[[list[int]], None] | None = None  # gets the layers that missed a whole step
         self._folder = folder
         self._model = identity.model
+        self._passes = passes
         self._on_error = on_error
         self._physical = physical
         self._drops = drops
@@ -72,6 +81,7 @@ class Publisher:
                 self.rings = []
                 self._on_error(error)
             try:
+                self.writer.reports.progress = self._passes.report(closed=last)
                 self.writer.publish()
                 if check := self.checks.take():
                     write_sketches(self._folder, self.writer.instance, *check)

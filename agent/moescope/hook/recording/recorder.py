@@ -7,9 +7,7 @@ import logging
 import multiprocessing.util
 import os
 import threading
-import time
 import weakref
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,6 +21,7 @@ from moescope.hook.facts import gpu_uuids
 from moescope.hook.recording.counting import EXTRA_COLUMNS, Counts, Layers, RouteCounter
 from moescope.hook.recording.entropy import Sample, Sampler, examine
 from moescope.hook.recording.pools import before_each_result
+from moescope.hook.recording.progress import Pass, Passes
 from moescope.hook.recording.publisher import Publisher
 from moescope.hook.recording.ring import INPUT_TOKENS, Ring, SlotInfo
 from moescope.hook.recording.sketch import sketch_logits
@@ -40,7 +39,7 @@ class Step:
     """A forward pass in progress."""
 
     sample: Sample | None  # the rows of each layer's logits to hand to `end`, if any
-    started: float | torch.cuda.Event | None
+    timed: Pass | None  # the pass whose time is the step's
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +61,9 @@ class Guard:
 
 
 class Recorder:
-    """Counts one rank's routes. An adapter calls `begin` and `end` around each forward pass, outside any graph.
+    """Counts one rank's routes. An adapter calls `enter`, `begin`, the forward pass, `leave` and `end`.
 
-    A rank that owns no tokens calls neither, and still publishes its heartbeat.
+    All four are called outside any graph. A rank that owns no tokens calls only `enter` and `leave`.
     """
 
     def __init__(
@@ -85,7 +84,6 @@ class Recorder:
         """
         self.identity = identity
         self.folder = folder or Folder.at()
-        self.paused = False
         self.guard = Guard(self.fail)
         # While it is set, every step is sampled, and it gets the logits and which of their rows are real.
         self.tap: Callable[[Layers, torch.Tensor | None], None] | None = None
@@ -100,6 +98,7 @@ class Recorder:
         self._process: object = None  # that ran the last step
         self._lock = threading.RLock()
         self.reports = Reports()
+        self._passes = Passes(device)
         self._start(device)
         _RECORDERS.add(self)
 
@@ -107,20 +106,35 @@ class Recorder:
     def instance(self) -> str:
         return self._publisher.writer.instance
 
-    def begin(self, tokens: int, *, timed: bool = True) -> Step | None:
-        """Starts a pass over `tokens` rows. None means: record nothing. One rank per scheduler should be `timed`."""
-        if self._stopped or self.paused:
-            return None
+    @property
+    def paused(self) -> bool:
+        return self._passes.paused
+
+    @paused.setter
+    def paused(self, paused: bool) -> None:
+        self._passes.paused = paused
+
+    def enter(self, tokens: int, context: int = 0, *, checking: bool = False) -> None:
+        """This thread starts a forward pass, and is taken to be in it until it calls `leave`.
+
+        `context`: the tokens that the requests hold, if it is known. `checking`: some of the tokens are a check's.
+        """
         with self.guard:
-            if self._process is not multiprocessing.current_process():
-                self._enter_process()
-            if self._cuda:
-                if torch.cuda.is_current_stream_capturing():
-                    self.unseen(list(self.identity.model.layers), _CAPTURED)
-                    return None
+            if self._may_record():
                 with self._lock:
-                    self._resolve_timers()
-            return Step(self._sampler.pick(tokens, always=self.tap is not None), self._now() if timed else None)
+                    self._passes.enter(tokens, context, checking)
+
+    def leave(self, *, timed: bool = True) -> None:
+        """The pass has returned or raised. One that has raised is not `timed`."""
+        with self.guard, self._lock:
+            self._passes.leave(timed=timed)
+
+    def begin(self, tokens: int, *, timed: bool = True) -> Step | None:
+        """Starts to record `tokens` rows. None means: record nothing. One rank per scheduler should be `timed`."""
+        with self.guard:
+            if self._may_record():
+                sample = self._sampler.pick(tokens, always=self.tap is not None)
+                return Step(sample, self._passes.current() if timed else None)
         return None
 
     def end(
@@ -144,8 +158,7 @@ class Recorder:
         recomputed: further routes, of layers that gave no ids.
         """
         with self.guard, self._lock, torch.inference_mode():
-            info = SlotInfo(phase, scheduled, self.identity.model.top_k, self._placement, cache)
-            self._time(step, info)
+            info = SlotInfo(phase, scheduled, self.identity.model.top_k, self._placement, cache, step.timed)
             device = self._ring.device
             if valid is not None:
                 valid = valid.to(device, non_blocking=self._cuda)
@@ -188,6 +201,7 @@ class Recorder:
         if device != self._ring.device:
             with self._lock:
                 self._allocate(device)
+                self._passes.move(device)
                 gpus = tuple(sorted({*self.identity.gpus, *gpu_uuids([device])}))
                 self.identity = self._publisher.writer.identity = replace(self.identity, gpus=gpus)
 
@@ -246,22 +260,33 @@ class Recorder:
         if self._cuda:
             with suppress(RuntimeError), self._lock:  # A lost GPU leaves the finished slots worth publishing.
                 torch.cuda.synchronize(self._ring.device)
-                self._resolve_timers()
+                self._passes.read_times()
         self._publisher.publish(last=last)
+
+    def _may_record(self) -> bool:
+        if self._stopped or self.paused:
+            return False
+        if self._process is not multiprocessing.current_process():
+            self._enter_process()
+        if self._cuda and torch.cuda.is_current_stream_capturing():
+            self.unseen(list(self.identity.model.layers), _CAPTURED)
+            return False
+        return True
 
     def _enter_process(self) -> None:
         # Not in __init__: a spawned worker imports the program, and its model, before it knows that it is a worker.
         with self._lock:
             if self._forked:
+                self._passes = Passes(self._ring.device)
                 self._start(self._ring.device)
                 self._forked = False
             self._process = multiprocessing.current_process()
             before_each_result(_flush_new_steps)
 
     def _start(self, device: torch.device) -> None:
-        self._timers: deque[tuple[torch.cuda.Event, torch.cuda.Event, SlotInfo]] = deque(maxlen=64)
-        physical = self._slots is not None
-        self._publisher = Publisher(self.folder, self.identity, self.fail, physical=physical, drops=self._drops)
+        self._publisher = Publisher(
+            self.folder, self.identity, self._passes, self.fail, physical=self._slots is not None, drops=self._drops
+        )
         self._publisher.writer.placement, self._publisher.writer.reports = self._placement, self.reports
         if self._remedy:
             self._publisher.on_missed = lambda layers: self.unseen(layers, self._remedy)
@@ -290,28 +315,6 @@ class Recorder:
             return examined
         columns, nothing = iter(examined.unbind(1)), examined.new_zeros(3)
         return torch.stack([nothing if rows is None else next(columns) for rows in logits], 1)
-
-    def _now(self) -> float | torch.cuda.Event:
-        if not self._cuda:
-            return time.perf_counter()
-        # The host runs ahead of a GPU, so only the GPU's own clock gives the step's time.
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._ring.device))
-        return event
-
-    def _time(self, step: Step, info: SlotInfo) -> None:
-        if isinstance(step.started, float):
-            info.seconds = time.perf_counter() - step.started
-        elif step.started is not None and not isinstance(now := self._now(), float):
-            self._resolve_timers()
-            info.seconds = None
-            self._timers.append((step.started, now, info))
-
-    def _resolve_timers(self) -> None:
-        """Never on the publishing thread, which cannot know whether a graph is being captured."""
-        while self._timers and self._timers[0][1].query():
-            started, ended, info = self._timers.popleft()
-            info.seconds = started.elapsed_time(ended) / 1000
 
     def _leave_parent(self) -> None:
         # The child has the parent's unpublished counts but not its thread. It starts afresh if it ever runs a step.

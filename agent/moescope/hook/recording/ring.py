@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from moescope.hook.recording.progress import Pass
 from moescope.routing.placement import Placement
 from moescope.routing.steps import MIXED, Array
 
@@ -29,11 +30,16 @@ class SlotInfo:
     top_k: int | Array  # or [L], where layers differ
     placement: Placement | None
     cache: Array | None = None  # [4, L] lookups, misses, bytes, seconds
-    seconds: float | None = math.nan  # None until the engine's thread has read it from the GPU
+    timed: Pass | None = None  # the pass whose time is the step's
     weight: float = 0.0  # tokens that each examined row of logits stands for; 0 if none was examined
     inputs: int = 0
     passes: int = 1
     stamp: int = 0
+
+    @property
+    def seconds(self) -> float | None:
+        """NaN if it is not measured, and None until the engine's thread has read it from the GPU."""
+        return math.nan if self.timed is None else self.timed.seconds
 
     def absorb(self, earlier: SlotInfo) -> None:
         self.passes += earlier.passes

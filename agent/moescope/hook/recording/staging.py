@@ -137,7 +137,7 @@ class Staging:
             if self._without_logits:
                 logits = [None if row in self._without_logits else own for row, own in enumerate(logits)]
             weight = step.sample.weight * rows.step / step.sample.rows.step
-            step = Step(Sample(slice(kept.start, kept.stop, rows.step), weight), step.started)
+            step = Step(Sample(slice(kept.start, kept.stop, rows.step), weight), step.timed)
         if self._recomputation:
             gave_no_ids = (self.ids[:, :tokens, 0] < 0).all(1, keepdim=True)  # A layer may give both; its ids count.
             known["recomputed"] = Counts(self._recomputation.count(tokens, known.get("valid")) * gave_no_ids)

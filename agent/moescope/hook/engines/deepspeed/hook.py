@@ -55,7 +55,9 @@ class DeepSpeedHook:
         group, device = gates[0].ep_group, gates[0].wg.weight.device
         spread = stack.devices > 1
         home = distributed.get_rank(group) if spread and group is not None and stack.copies == 1 else None
-        identity = identify(model, "deepspeed", [device], rank=rank, ranks=ranks, home=home)
+        identity = identify(
+            model, "deepspeed", [device], rank=rank, ranks=ranks, home=home, replica=rank // stack.copies
+        )
         self.recorder = Recorder(identity, device, folder, drops=any(gate.drop_tokens for gate in gates))
         if spread:
             self.recorder.place(Placement.in_order(len(gates), model.experts, stack.devices))
@@ -96,10 +98,12 @@ class DeepSpeedHook:
             return original(module, *args, **kwargs)
         first_input = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
         current = self._thread.current = self._begin(first_input)
+        returned = False
         try:
-            output = original(module, *args, **kwargs)
+            output, returned = original(module, *args, **kwargs), True
         finally:
             self._thread.current = None
+            self._leave(returned)
         if current is not None:
             self._end(current, first_input)
         return output
@@ -110,9 +114,14 @@ class DeepSpeedHook:
             if update := self._reader.poll():
                 self._tuner.apply(update)
             tokens = self._tokens if first_input is None else _token_shape(first_input).numel()
+            self.recorder.enter(tokens)
             step = self.recorder.begin(tokens) if self.stack.copy == 0 else None
             return None if step is None else _OpenStep(step, {})
         return None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _leave(self, returned: bool) -> None:
+        self.recorder.leave(timed=returned)
 
     def _around_gate(self, row: int, original: Method) -> Method:
         def forward(gate: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,16 @@ CONTEXT_PARALLEL = "Prompts are not counted under context parallelism, since the
 
 _GRAPH_TOKENS = 8192  # no decode graph is wider
 _WARM_UP_TOKENS = 8
+
+
+class _Begun(NamedTuple):
+    """What is read of a batch before SGLang pads it in place."""
+
+    step: Step | None = None  # None if the pass is only timed
+    phase: int = MIXED
+    tokens: int = 0
+    inputs: torch.Tensor | None = None
+    checks: Sequence[CheckRows] = ()
 
 
 class SglangHook:
@@ -65,7 +75,8 @@ class SglangHook:
                 raise LookupError(f"counting needs the {part} here, but {absent[part]}")
         for row, layer in enumerate(layers):
             layer.mark(row)
-        identity = identify(model, "sglang", [device], label(), rank=at.rank, ranks=at.ranks, home=at.home)
+        peers = {"replica": at.replica * at.groups + at.group, "lockstep": at.replica}
+        identity = identify(model, "sglang", [device], label(), rank=at.rank, ranks=at.ranks, home=at.home, **peers)
         remedy = CONTEXT_PARALLEL if self._split_prompts else UNSEEN
         self.recorder = Recorder(identity, device, slots=self._slots, remedy=remedy)
         for part, why in absent.items():
@@ -117,28 +128,36 @@ class SglangHook:
                     shape = request.sampling_params.max_new_tokens, request.sampling_params.top_k
                     self._warm_up = request.rid if shape == (_WARM_UP_TOKENS, 1) else ""
 
-    def begin(self, batch: Any) -> tuple[Step, int, int, torch.Tensor | None, list[CheckRows]] | None:
-        """The step, its phase, its tokens, their ids and its checks, read before SGLang pads the batch in place."""
+    def begin(self, batch: Any) -> _Begun:
+        """Before the pass over a ForwardBatch. `end` takes what it gives."""
         with self.recorder.guard:
             self._follow_placement()
             self._follow_weights()
+            mode, probing = batch.forward_mode, self._only_probes(batch.rids)
+            tokens = 0 if mode.is_idle() else seams.TOKENS.of(batch) or 0
+            checking = probing or PREFIX in "".join(batch.rids or ())
+            self.recorder.enter(tokens, int(batch.seq_lens_sum or 0), checking=checking)
             if self.rows is None:
-                return None
+                return _Begun()
             self.rows.begin(batch)
-            mode, tokens = batch.forward_mode, seams.TOKENS.of(batch)
-            if mode.is_idle() or not tokens or self._only_probes(batch.rids):
-                return None
+            if probing or not tokens:
+                return _Begun()
             staging, checks = self._staging, self._checks(batch, tokens)
             if tokens > staging.ids.shape[1]:  # Too long for any graph, so it can have buffers of its own.
                 staging = Staging(self.recorder, tokens, self._device, rules=self._rules)
             step = staging.begin(tokens, timed=self._position.leads, checking=bool(checks))
             if step is None:
-                return None
+                return _Begun()
             self.rows.staging = staging
-            return step, self._phase(mode), tokens, batch.input_ids, checks
-        return None
+            return _Begun(step, self._phase(mode), tokens, batch.input_ids, checks)
+        return _Begun()
 
-    def end(self, step: Step, phase: int, tokens: int, inputs: torch.Tensor | None, checks: list[CheckRows]) -> None:
+    def end(
+        self, step: Step | None, phase: int, tokens: int, inputs: torch.Tensor | None, checks: Sequence[CheckRows]
+    ) -> None:
+        self.recorder.leave()
+        if step is None:
+            return
         with self.recorder.guard:
             assert self.rows is not None
             staging, self.rows.staging = self.rows.staging, self._staging

@@ -26,7 +26,9 @@ class SglangRank:
 
     rank: int  # over all data-parallel replicas
     ranks: int
+    replica: int
     replicas: int
+    group: int  # this rank's attention group
     groups: int  # attention groups in each replica
     shard: int
     shards: int
@@ -43,7 +45,9 @@ class SglangRank:
         return cls(
             rank=(replica * parallel.pp_size + parallel.pp_rank) * parallel.tp_size + parallel.tp_rank,
             ranks=replicas * parallel.pp_size * parallel.tp_size,
+            replica=replica,
             replicas=replicas,
+            group=parallel.attn_dp_rank,
             groups=parallel.attn_dp_size,
             shard=shard,
             shards=shards,

@@ -91,25 +91,28 @@ class TransformersHook:
         compiling = torch.compiler.is_compiling()
         step = batch = None
         try:
-            batch = self._batch(dict(zip(self._positional, args, strict=False)) | kwargs)
+            arguments = dict(zip(self._positional, args, strict=False)) | kwargs
+            batch = self._batch(arguments)
             if batch is not None and not compiling:
-                step = self._begin(batch[0])
+                step = self._begin(batch[0], _context(arguments))
         except Exception as error:
             self.recorder.fail(error)
-        if batch is None or not (step or compiling):
-            return original(module, *args, **kwargs)
         current, layers = self._thread.routes, len(self.stack.layers)
-        ids = current.ids = [None] * layers
-        logits = current.logits = [None] * layers if step is None or step.sample else None
+        ids = current.ids = [None] * layers if step or compiling else None
+        logits = current.logits = [None] * layers if compiling or (step and step.sample) else None
         current.rows = step.sample.rows if step and step.sample and step.sample.rows.step > 1 else None
+        returned = False
         try:
-            output = original(module, *args, **kwargs)
+            output, returned = original(module, *args, **kwargs), True
         finally:
             current.ids = current.logits = None
-        if step is None:
-            _end_compiled(self._effect, self._key, ids, logits, *batch)
-        else:
-            self._end(step, ids, logits, *batch)
+            if not compiling:
+                self.recorder.leave(timed=returned)
+        if batch is not None and ids is not None:
+            if step is None:
+                _end_compiled(self._effect, self._key, ids, logits, *batch)
+            else:
+                self._end(step, ids, logits, *batch)
         return output
 
     def _batch(self, arguments: dict[str, Any]) -> tuple[int, int, torch.Tensor | None, torch.Tensor | None] | None:
@@ -127,9 +130,10 @@ class TransformersHook:
         phase = DECODE if isinstance(longest, int | torch.SymInt) and longest == 1 else PREFILL
         return batch * length, phase, valid, inputs.flatten() if inputs is not None and inputs.ndim == 2 else None
 
-    def _begin(self, tokens: int, *, timed: bool = True) -> Step | None:
+    def _begin(self, tokens: int, context: int = 0, *, timed: bool = True) -> Step | None:
         for callback in self.before_step:
             callback()
+        self.recorder.enter(tokens, context)
         return self.recorder.begin(tokens, timed=timed) if self._owner else None
 
     def _end(
@@ -151,6 +155,14 @@ class TransformersHook:
                 self.recorder.unseen(list(self.stack.model.layers), _REMEDY)
             cache = self.cache_counters() if self.cache_counters else None
             self.recorder.end(step, phase, ids, logits, valid=valid, inputs=inputs, cache=cache)
+
+
+def _context(arguments: dict[str, Any]) -> int:
+    """The tokens that a call attends to, padding included, or 0 if that is not known."""
+    mask, inputs = arguments.get("attention_mask"), arguments.get("input_ids")
+    if isinstance(mask, torch.Tensor) and mask.ndim == 2:
+        return mask.numel()
+    return inputs.numel() if inputs is not None and arguments.get("past_key_values") is None else 0
 
 
 def _counting_device(devices: set[torch.device]) -> torch.device:
@@ -216,7 +228,9 @@ def _end_compiled(
     if (hook := _HOOKS.get(key)) is None:
         return
     with hook.recorder.guard:
-        if step := hook._begin(tokens, timed=False):
+        step = hook._begin(tokens, timed=False)
+        hook.recorder.leave(timed=False)  # Only the end of a compiled step runs any Python.
+        if step:
             sample = step.sample
             rows = [None if layer is None else layer[sample.rows] for layer in logits] if sample else None
             hook._end(step, ids, rows, tokens, phase, valid, inputs)

@@ -53,7 +53,9 @@ class VllmHook:
         moe = runners[0].moe_config.moe_parallel_config if runners else None
         self._position = at = VllmRank.of(parallel, worker.rank, moe)
         model = describe(worker.get_model(), config.model_config, layers, at.stage, at.stages)
-        identity = identify(model, "vllm", [worker.device], label(parallel), rank=at.rank, ranks=at.ranks, home=at.home)
+        # Data-parallel replicas share their experts, so all ranks are in lockstep.
+        position = {"rank": at.rank, "ranks": at.ranks, "home": at.home, "replica": at.replica}
+        identity = identify(model, "vllm", [worker.device], label(parallel), **position)
         self.recorder = recorder = Recorder(identity, worker.device, remedy=FUSED)
         self._optional_phase, self._optional_logits = recorder.optional("phase"), recorder.optional("logits")
         self._staging: Staging | None = None
@@ -149,11 +151,16 @@ class VllmHook:
         execute = seams.EXECUTE.target
 
         def execute_model(*args: Any, **kwargs: Any) -> Any:
-            begun = None
+            begun, returned = None, False
             # An idle data-parallel replica keeps in step with the others by dummy runs.
-            if self._warm and not execute.argument("dummy_run", args, kwargs):
+            if self._warm and execute.argument("dummy_run", args, kwargs):
+                self.recorder.enter(0)
+            elif self._warm:
                 begun = self._begin(execute.argument("scheduler_output", args, kwargs))
-            output = original(*args, **kwargs)
+            try:
+                output, returned = original(*args, **kwargs), True
+            finally:
+                self.recorder.leave(timed=returned)
             if begun is not None:
                 with self.recorder.guard:
                     self._end(*begun)
@@ -169,6 +176,7 @@ class VllmHook:
                 self._steps += 1
                 requests = getattr(scheduled, "num_scheduled_tokens", ())
                 checking = PREFIX in "".join(requests)
+                self.recorder.enter(tokens, checking=checking)
                 if self._staging and (
                     step := self._staging.begin(tokens, timed=self._position.leads, checking=checking)
                 ):
