@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 
 import numpy as np
@@ -25,8 +25,12 @@ class StandIn:
     writer: RankWriter
     key: str | None = None
     damaged_row: int | None = None  # the layers after it differ, and the loss rises
+    health: int = 200
+    elsewhere: dict = field(default_factory=dict)  # the loss of each replica in another pod, by its route
 
-    def complete(self, folder, request):
+    def complete(self, folder, request, route):
+        if route in self.elsewhere:
+            return _answer(request, self.elsewhere[route])
         model = self.writer.identity.model
         sketches = Sketches.blank(len(model.layers), MAX_TOKENS, model.top_k)
         sketches.seen[:] = True
@@ -34,9 +38,12 @@ class StandIn:
         if self.damaged_row is not None:
             sketches.logits[self.damaged_row + 1 :] *= -1
         write_sketches(folder, self.writer.instance, request["request_id"], sketches)
-        loss = LOSS if self.damaged_row is None else DAMAGED_LOSS
-        logprobs = [{token: {"logprob": -loss}} for token in request["prompt"]]
-        return {"choices": [{"token_ids": _tokens(WORDS)[-request["max_tokens"] :], "prompt_logprobs": logprobs}]}
+        return _answer(request, LOSS if self.damaged_row is None else DAMAGED_LOSS)
+
+
+def _answer(request, loss):
+    logprobs = [{token: {"logprob": -loss}} for token in request["prompt"]]
+    return {"choices": [{"token_ids": _tokens(WORDS)[-request["max_tokens"] :], "prompt_logprobs": logprobs}]}
 
 
 def _tokens(text):
@@ -44,13 +51,13 @@ def _tokens(text):
 
 
 @contextlib.contextmanager
-def stand_in_vllm(folder, writer, key=None, replica=0, damaged_row=None):
+def stand_in_vllm(folder, writer, key=None, replica=0, damaged_row=None, **checkable):
     """Serves on a free port, and publishes that through the rank's `writer`."""
     stand_in = StandIn(writer, key, damaged_row)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.answer(200 if self.path == "/health" else 404, {})
+            self.answer(stand_in.health if self.path == "/health" else 404, {})
 
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -59,7 +66,7 @@ def stand_in_vllm(folder, writer, key=None, replica=0, damaged_row=None):
             elif stand_in.key and self.headers["Authorization"] != f"Bearer {stand_in.key}":
                 self.answer(401, {})
             else:
-                self.answer(200, stand_in.complete(folder, request))
+                self.answer(200, stand_in.complete(folder, request, int(self.headers["X-data-parallel-rank"] or 0)))
 
         def answer(self, status, body):
             self.send_response(status)
@@ -71,7 +78,7 @@ def stand_in_vllm(folder, writer, key=None, replica=0, damaged_row=None):
 
     with serving(Handler) as url:
         api = Api("127.0.0.1", int(url.rpartition(":")[2]))
-        writer.reports.checkable = Checkable(api, "bfloat16", replica=replica)
+        writer.reports.checkable = Checkable(api, "bfloat16", replica=replica, **checkable)
         writer.publish()
         yield stand_in
 

@@ -1,5 +1,6 @@
 """The result of a check: the answer of /api/v1/check, and of `moescope check --json`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -35,3 +36,7 @@ class CheckStatus:
     failed: bool  # that problem also stops a check that is asked for
     note: str  # about the stored reference
     remedy: str = ""  # for a problem that the user can put right
+
+
+def worst_of(reports: Iterable[CheckReport]) -> CheckReport | None:
+    return max(reports, key=lambda report: VERDICTS.index(report.verdict), default=None)

@@ -6,14 +6,14 @@ import json
 import math
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from moescope.api.check import FAILING, CheckReport, CheckStatus
+from moescope.api.check import FAILING, CheckReport, CheckStatus, worst_of
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
 from moescope.cli.paths import would_overwrite
 from moescope.cli.record import Dtype
@@ -52,50 +52,69 @@ def command(
         raise MoescopeError("--first-layers, --dtype and --device need --checkpoint")
     if would_overwrite(out, against):
         raise MoescopeError("--out would overwrite the reference; name another file")
-    client = None if checkpoint else Client.find(dir, url, model, engine)
-    if client and not (out or against):
-        report = _ask(client)
+    if checkpoint:
+        report = _check_checkpoint(checkpoint, dtype, device, first_layers, _read(against), out)
     else:
-        from moescope.formats.check import read_check, write_check
-        from moescope.health.checks.compare import judge_check
-
-        reference = read_check(against) if against else None
-        live = _ask(client) if client else None
-        made = _download(client) if client else _run(str(checkpoint), dtype, device, first_layers)
-        if out:
-            write_check(out, made)
-        report = live if live and reference is None else judge_check(made, reference)
+        report = _check_engine(Client.find(dir, url, model, engine), _read(against), out)
     _show(report, as_json)
     raise typer.Exit(int(report.verdict in FAILING))
 
 
-def _run(name: str, dtype: str, device: str | None, layers: int | None) -> Check:
+def _check_checkpoint(
+    name: str, dtype: str, device: str | None, layers: int | None, reference: Check | None, out: Path | None
+) -> CheckReport:
     from moescope.offline.pretrained import load_checkpoint
 
     model, tokenizer, has_head = load_checkpoint(name, dtype, device, layers)
 
+    from moescope.formats.check import write_check
+    from moescope.health.checks.compare import judge_check
     from moescope.offline.check import run_check  # Only now is torch known to be there.
 
-    return run_check(model, tokenizer, whole=has_head)
+    made = run_check(model, tokenizer, whole=has_head)
+    if out:
+        write_check(out, made)
+    return judge_check(made, reference)
 
 
-def _ask(client: Client) -> CheckReport:
+def _check_engine(client: Client, reference: Check | None, out: Path | None) -> CheckReport:
+    """The report of the worst replica."""
     status = client.call("POST", "check", CheckStatus)
     while status.running:
         time.sleep(_POLL_SECONDS)
         status = client.call("GET", "check", CheckStatus)
     if status.failed or status.worst is None:
         raise MoescopeError(f"the check could not run: {status.problem or 'the baseline was reset meanwhile'}")
-    return status.worst
+    if out:
+        from moescope.formats.check import write_check
+
+        write_check(out, _download(client, None))
+    if reference is None:
+        return status.worst
+    from moescope.health.checks.compare import judge_check
+
+    numbers = (each.replica for each in status.replicas)
+    worst = worst_of(replace(judge_check(_download(client, n), reference), replica=n) for n in numbers) or status.worst
+    # JSON has no NaN, so the loss does not travel.
+    placed = client.call("POST", "check/holders", CheckReport, asdict(replace(worst, loss=None)))
+    return replace(placed, loss=worst.loss)
 
 
-def _download(client: Client) -> Check:
+def _download(client: Client, replica: int | None) -> Check:
     from moescope.formats.check import read_check
 
     with tempfile.NamedTemporaryFile(suffix=".npz") as file:
-        file.write(client.call("GET", "check/file", bytes))
+        file.write(client.call("GET", "check/file", bytes, replica=replica))
         file.flush()
         return read_check(Path(file.name))
+
+
+def _read(path: Path | None) -> Check | None:
+    if path is None:
+        return None
+    from moescope.formats.check import read_check
+
+    return read_check(path)
 
 
 def _show(report: CheckReport, as_json: bool) -> None:

@@ -6,7 +6,7 @@ import io
 
 from fastapi import APIRouter, Response
 
-from moescope.api.check import CheckStatus
+from moescope.api.check import CheckReport, CheckStatus
 from moescope.formats.check import dump_check
 from moescope.server.agent import Agent
 from moescope.server.views import json_response
@@ -31,11 +31,17 @@ def router(agent: Agent) -> APIRouter:
             return json_response(checker.describe())
 
     @routes.get("/check/file", response_class=Response)
-    def download(model: str | None = None, engine: str | None = None) -> Response:
-        """The latest check of the worst replica, as a file."""
+    def download(model: str | None = None, engine: str | None = None, replica: int | None = None) -> Response:
+        """The latest check of a replica, by default the worst, as a file."""
         with monitor.lock:
-            check = agent.control.of(monitor.find(model, engine)).checker.latest()
+            check = agent.control.of(monitor.find(model, engine)).checker.latest(replica)
         dump_check(file := io.BytesIO(), check)
         return Response(file.getvalue(), media_type="application/octet-stream")
+
+    @routes.post("/check/holders", response_model=CheckReport)
+    def place(report: CheckReport, model: str | None = None, engine: str | None = None) -> Response:
+        """Adds the ranks and GPUs to a report that was made from such a file. It changes nothing."""
+        with monitor.lock:
+            return json_response(agent.control.of(monitor.find(model, engine)).checker.placed(report))
 
     return routes

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from moescope.exchange.reports import Api
+from moescope.exchange.reports import Api, Checkable
 from moescope.exchange.writer import RankWriter
-from tests.support.agent import eventually, identity, random_steps, running_agent
+from tests.support.agent import eventually, free_port, identity, random_steps, running_agent
 from tests.support.checks import checked, held, latest, rounds
 from tests.support.commands import moescope, refusal
-from tests.support.stand_in_vllm import PATIENT, await_verdict, stand_in_vllm
+from tests.support.stand_in_vllm import DAMAGED_LOSS, LOSS, PATIENT, await_verdict, stand_in_vllm
 
 
 @contextlib.contextmanager
@@ -115,13 +115,80 @@ def test_with_checks_off_only_the_command_runs_one_and_saves_it(folder, tmp_path
         assert latest(agent)["worst"]["layer"] == 2
 
 
-def test_each_replica_is_checked_by_itself_and_the_holder_is_named(folder):
+@pytest.mark.parametrize("damaged", [0, 1])
+def test_each_replica_is_checked_by_itself_and_the_holder_is_named(folder, damaged):
     writers = [RankWriter(folder, identity(range(8), rank=rank, ranks=2, gpus=(f"GPU-{rank}",))) for rank in (0, 1)]
     with (
-        stand_in_vllm(folder, writers[0]),
-        stand_in_vllm(folder, writers[1], replica=1, damaged_row=4),
+        stand_in_vllm(folder, writers[1 - damaged], replica=1 - damaged),
+        stand_in_vllm(folder, writers[damaged], replica=damaged, damaged_row=4),
         running_agent(folder, env=PATIENT) as agent,
     ):
-        good, bad = latest(agent)["replicas"]
-        assert (good["verdict"], bad["verdict"], bad["ranks"], bad["gpus"]) == ("unknown", "broken", [1], ["GPU-1"])
-        assert bad["summary"].startswith("Replica 1: ") and bad["summary"].endswith("Held by rank 1, on GPU-1.")
+        reports = latest(agent)["replicas"]
+        good, bad = reports[1 - damaged], reports[damaged]
+        assert (good["verdict"], bad["verdict"]) == ("unknown", "broken")
+        assert (bad["ranks"], bad["gpus"]) == ([damaged], [f"GPU-{damaged}"])
+        assert bad["summary"].startswith(f"Replica {damaged}: ")
+        assert bad["summary"].endswith(f"Held by rank {damaged}, on GPU-{damaged}.")
+
+
+def test_every_replica_is_compared_with_a_file_and_the_holder_is_named(folder, tmp_path):
+    writers = [RankWriter(folder, identity(range(8), rank=rank, ranks=2, gpus=(f"GPU-{rank}",))) for rank in (0, 1)]
+    with (
+        stand_in_vllm(folder, writers[0]) as first,
+        stand_in_vllm(folder, writers[1], replica=1) as second,
+        running_agent(folder, env=PATIENT) as agent,
+    ):
+        latest(agent)
+        assert checked("--dir", folder.root, "-o", tmp_path / "good")[0] == 0
+        first.damaged_row = second.damaged_row = 4
+        await_verdict(agent, "broken")
+        assert moescope("baseline", "reset", "--dir", folder.root).status == 0
+        await_verdict(agent, "same", ask=False)
+        first.damaged_row = None  # Now it is the one that differs from the agent's own reference.
+        status, report = checked("--dir", folder.root, "--against", tmp_path / "good")
+        assert (status, report["replica"], report["layer"], report["loss"]) == (1, 1, 4, DAMAGED_LOSS)
+        assert (report["ranks"], report["gpus"]) == ([1], ["GPU-1"])
+
+
+def test_replicas_in_other_pods_are_judged_by_their_loss_and_never_become_the_reference(folder):
+    writer = RankWriter(folder, identity(range(8), ranks=3))
+    with stand_in_vllm(folder, writer, route=0, routes=3) as server:
+        server.elsewhere = {1: LOSS - 0.1, 2: LOSS}
+        with running_agent(folder, env=PATIENT) as agent:
+            assert [each["verdict"] for each in latest(agent)["replicas"]] == ["unknown", "changed", "same"]
+            server.elsewhere[2] = DAMAGED_LOSS
+            status, report = checked("--dir", folder.root)
+            assert (status, report["replica"], report["layer"], gateway(agent)) == (1, 2, None, (503, "critical"))
+            assert "in another pod" in report["summary"]
+            server.elsewhere[2], server.damaged_row = LOSS, 3
+            assert checked("--dir", folder.root)[1]["layer"] == 3
+
+
+def test_a_pod_without_the_server_says_who_checks_it(folder):
+    writer = RankWriter(folder, identity(range(8), rank=1, ranks=2))
+    writer.reports.checkable = Checkable(None, "bfloat16", replica=1, route=1, routes=2)
+    writer.publish()
+    with running_agent(folder, env=PATIENT) as agent:
+        eventually(lambda: "The agent beside that server checks" in agent.get("/api/v1/check").json()["problem"])
+        assert "The agent beside that server checks" in " ".join(moescope("doctor", "--dir", folder.root).out.split())
+        assert rounds(agent) == {}
+
+
+@pytest.mark.parametrize("how", ["fails", "is not there"])
+def test_a_server_that_never_becomes_healthy_counts_as_failed_checks_but_not_at_once(folder, how):
+    with engine(folder) as server:
+        reports, api = server.writer.reports, server.writer.reports.checkable.api
+        if how == "fails":
+            server.health = 503
+        else:
+            reports.checkable = replace(reports.checkable, api=replace(api, port=free_port()))
+            server.writer.publish()
+        with running_agent(folder, env=PATIENT) as agent:
+            eventually(lambda: agent.get("/api/v1/check").json()["problem"])
+            assert (rounds(agent), agent.value("moe_check_available")) == ({}, 0)
+        with running_agent(folder, env=PATIENT | {"MOESCOPE_CHECK__TIMEOUT_SECONDS": "1"}) as agent:
+            eventually(lambda: "failed" in rounds(agent))
+            assert "HTTP server" in agent.get("/api/v1/check").json()["remedy"]
+            server.health, reports.checkable = 200, replace(reports.checkable, api=api)
+            server.writer.publish()
+            eventually(lambda: agent.value("moe_check_available") == 1)

@@ -9,8 +9,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple
 
-from moescope.api.check import FAILING, VERDICTS, CheckReport, CheckStatus
-from moescope.control.checks.problems import Mendable, NotReady
+from moescope.api.check import FAILING, VERDICTS, CheckReport, CheckStatus, worst_of
+from moescope.control.checks.problems import Mendable, NotReady, Unresponsive
 from moescope.control.checks.round import Outcome, Round
 from moescope.control.checks.targets import SERVERS, replicas_of, tuning_of, with_holders
 from moescope.control.checks.timing import Signs, Timing
@@ -23,6 +23,7 @@ from moescope.monitor.monitor import Monitor
 from moescope.routing.check import Check
 
 _DISABLED = "`check.enabled` is false, so checks run only when they are asked for"
+_UNRESPONSIVE_REMEDY = "See in the engine's log whether its HTTP server has started, and is still running."
 
 log = logging.getLogger("moescope")
 
@@ -45,10 +46,12 @@ class Checker:
         self._timing = Timing()
         self._reports: dict[int, CheckReport] = {}
         self._unsteered: dict[int, CheckReport] = {}  # the last reports made without steering
-        self._worst: tuple[Check, str] | None = None  # the latest check of the worst replica, and its tuning
+        self._checks: dict[int, Check] = {}  # the latest of each replica
+        self._tuning = ""  # the steering under which they ran
         self._judged: tuple[Signs, float] | None = None  # of the reports, and when their round began
         self._running: _Running | None = None
         self._asked = False
+        self._unresponsive_since: dict[frozenset[str], float] = {}  # of the ranks that were last tried
         self._problem = self._remedy = self._store_problem = ""
 
     def ask(self) -> None:
@@ -70,19 +73,26 @@ class Checker:
 
     def accept(self) -> None:
         """Takes the model as it is for the reference. One that is not finite is found again by the next check."""
-        check, tuning = self._worst or (None, "")
-        self._references, self._running = References(None if tuning else check), None
+        self._references, self._running = References(None if self._tuning else self._worst_check()), None
         self._save(self._references.plain)
         self._reports, self._unsteered, self._judged = {}, {}, None
         self._timing.forget()
         self.tick(self.engine.now)
 
-    def latest(self) -> Check:
-        if self._worst is None:
-            raise MoescopeError("no check of this engine has run yet")
-        if self._worst[1]:
+    def latest(self, replica: int | None = None) -> Check:
+        """By default that of the worst replica."""
+        if (check := self._worst_check() if replica is None else self._checks.get(replica)) is None:
+            raise MoescopeError(f"no check of {'this engine' if replica is None else 'that replica'} has run yet")
+        if self._tuning:
             raise MoescopeError("steering was in force, so this check compares with no other; run `rebalance --reset`")
-        return self._worst[0]
+        return check
+
+    def placed(self, report: CheckReport) -> CheckReport:
+        """A report on one of the latest checks, with the replica, the ranks and the GPUs that it blames."""
+        report, name = with_holders(report, self.engine), f"Replica {report.replica}: "
+        if len(self._checks) > 1 and report.verdict in FAILING:
+            return replace(report, summary=name + report.summary.removeprefix(name))
+        return report
 
     def describe(self) -> CheckStatus:
         age = self.engine.now - self._judged[1] if self._judged else None
@@ -93,14 +103,23 @@ class Checker:
         return CheckStatus(self._worst_report(), reports, age, problem, running, failed, self._store_problem, remedy)
 
     def _worst_report(self) -> CheckReport | None:
-        return max(self._reports.values(), key=lambda report: VERDICTS.index(report.verdict), default=None)
+        return worst_of(self._reports.values())
+
+    def _worst_check(self) -> Check | None:
+        """Of the replicas whose routers were seen, if there is one."""
+
+        def order(number: int) -> tuple[bool, int]:
+            report = self._reports.get(number)
+            return bool(self._checks[number].sketches.seen.any()), VERDICTS.index(report.verdict) if report else 0
+
+        return self._checks[max(self._checks, key=order)] if self._checks else None
 
     def _signs(self) -> Signs:
         engine, health = self.engine, self.engine.health
         ranks = engine.ranks
         reloads = sum(rank.reports.checkable.reloads for rank in ranks if rank.reports.checkable)
         placements = tuple(hash(rank.placement.slots.tobytes()) for rank in ranks if rank.placement)
-        computation = engine.model.digests, reloads, tuning_of(engine)
+        computation = engine.model.fingerprint, reloads, tuning_of(engine)
         setup = placements, self._monitor.settings().check
         raised = frozenset(verdict.condition for verdict in health.verdicts if verdict.severity != "info")
         conditions = raised.difference(CHECK_CONDITIONS)
@@ -134,9 +153,15 @@ class Checker:
         assert self._running
         (future, work, signs, began, asked), self._running = self._running, None
         interval, current = work.settings.interval_seconds, self._signs()
-        if (error := future.exception()) is not None:
-            self.rounds["failed"] += not isinstance(error, NotReady)
+        error = future.exception()
+        # Ranks that have just started get the whole time anew.
+        since = self._unresponsive_since.get(signs.instances, began)
+        self._unresponsive_since = {signs.instances: since} if isinstance(error, Unresponsive) else {}
+        if error is not None:
             self._timing.failed(now, interval, not_ready=isinstance(error, NotReady))
+            if isinstance(error, Unresponsive) and now - since >= work.settings.timeout_seconds:
+                error = Mendable(str(error), _UNRESPONSIVE_REMEDY)
+            self.rounds["failed"] += not isinstance(error, NotReady)
             self._note(error)
             return
         if (current.instances, current.computation) != (signs.instances, signs.computation):
@@ -149,14 +174,12 @@ class Checker:
         if references.plain is not work.references.plain and not (references.pinned or references.doubted):
             self._save(references.plain)
         self._references, self._judged = references, (signs, began)
-        self._reports = {number: with_holders(report, self.engine) for number, report in outcome.reports.items()}
-        if len(self._reports) > 1:
-            self._reports = {number: _naming_replica(report) for number, report in self._reports.items()}
+        self._checks, self._tuning = dict(sorted(outcome.checks.items())), work.tuning
+        self._reports = {number: self.placed(outcome.reports[number]) for number in self._checks}
         if not work.tuning:
             self._unsteered = self._reports
         worst = self._worst_report()
-        assert worst and worst.replica is not None
-        self._worst = outcome.checks[worst.replica], work.tuning
+        assert worst
         self.rounds[worst.verdict] += 1
         self._timing.checked(signs, now)
 
@@ -172,7 +195,7 @@ class Checker:
     def _drop_reports_of_other_ranks(self) -> None:
         """After a restart a bad verdict holds until the next check, if there will be one. A good one never does."""
         if self._judged and self._judged[0].instances != {rank.instance for rank in self.engine.ranks}:
-            self._reports, self._unsteered, self._judged, self._worst = {}, {}, None, None
+            self._reports, self._unsteered, self._judged, self._checks = {}, {}, None, {}
 
     def _load(self) -> References:
         try:
@@ -198,8 +221,3 @@ def _run(work: Round, future: Future[Outcome]) -> None:
         future.set_result(work.run())
     except Exception as error:
         future.set_exception(error)
-
-
-def _naming_replica(report: CheckReport) -> CheckReport:
-    name = f"Replica {report.replica}: "
-    return replace(report, summary=name + report.summary.removeprefix(name)) if report.verdict in FAILING else report

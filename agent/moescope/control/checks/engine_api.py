@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from moescope.control.checks.problems import Mendable, NotReady, mendable
+from moescope.control.checks.problems import Mendable, NotReady, Unresponsive, mendable
 from moescope.errors import MoescopeError, printable
 from moescope.exchange.reports import Api, Checkable
 from moescope.http import bearer, send
@@ -74,8 +74,8 @@ class EngineApi:
         self._timeout = timeout
 
     def require_awake(self) -> None:
-        if self._send("GET", "/health").status != 200:
-            raise NotReady("the engine is starting or draining")
+        if (status := self._send("GET", "/health").status) != 200:
+            raise Unresponsive(f"the engine's /health answers {status}, as it does while it starts or drains")
         # Where vLLM lacks one of these routes, it also lacks the one that would cause the state.
         for state in ("sleeping", "paused") if self._kind == "vllm" else ():
             response = self._send("GET", f"/is_{state}")
@@ -129,7 +129,7 @@ class EngineApi:
             url = self._url + route
             response = send(method, url, self._authorization, self._timeout, content, headers=headers, verify=False)
         except ConnectionError as error:
-            kind = NotReady if method == "GET" else MoescopeError
+            kind = Unresponsive if method == "GET" else MoescopeError
             raise kind(f"the engine does not answer at {self._url} ({error})") from None
         if response.status in (401, 403):
             wrong = "refuses the agent's" if self._authorization else "wants an"

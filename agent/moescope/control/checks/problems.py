@@ -10,6 +10,10 @@ class NotReady(MoescopeError):
     """The engine is starting, draining, paused or asleep, so nothing was sent to its model."""
 
 
+class Unresponsive(NotReady):
+    """The engine's server does not say that it is well. That is as it should be only while it starts or drains."""
+
+
 class Mendable(MoescopeError):
     """The user can put it right."""
 

@@ -11,7 +11,7 @@ from moescope.control.checks.engine_api import EngineApi
 from moescope.errors import MoescopeError
 from moescope.exchange.checks import new_check_id, read_sketches
 from moescope.exchange.folder import Folder
-from moescope.exchange.rank import RankState
+from moescope.exchange.rank import Identity, RankState
 from moescope.exchange.reports import Checkable
 from moescope.routing.check import Check, Sketches
 from moescope.routing.check_input import CheckInput
@@ -27,22 +27,30 @@ class Replica:
     """The ranks that one request passes through."""
 
     facts: Checkable
-    ranks: list[RankState]
+    engine: Identity  # of any of the engine's ranks
+    ranks: list[RankState]  # none if they all publish to other agents
 
     def check(self, api: EngineApi, given: CheckInput, model: Model, folder: Folder) -> Check:
-        id, identity = new_check_id(), self.ranks[0].identity
+        id, tokens = new_check_id(), len(given.prompt)
         answer = api.complete(id, given, self.facts)
+        if self.ranks:
+            sketches = self._await(folder, id, model, tokens)
+        else:
+            sketches = Sketches.blank(len(model.layers), tokens, model.top_k)
+        loss = None if answer.loss is None else np.array(answer.loss, np.float32)
+        noise, engine = np.zeros(len(model.layers), np.float32), f"{self.engine.kind} {self.engine.version}"
+        facts = engine, self.facts.precision, self.facts.speculative
+        return Check(model, given, sketches, noise, loss, answer.generated, *facts)
+
+    def _await(self, folder: Folder, id: str, model: Model, tokens: int) -> Sketches:
         deadline = time.monotonic() + _PUBLISHING_SECONDS
-        while (sketches := self._gather(folder, id, model, len(given.prompt))) is None or not sketches.seen.all():
+        while (sketches := self._gather(folder, id, model, tokens)) is None or not sketches.seen.all():
             if time.monotonic() > deadline:
                 break
             time.sleep(_POLL_SECONDS)
         if sketches is None:
             raise MoescopeError("the server answered the check, but no rank here saw its tokens")
-        loss = None if answer.loss is None else np.array(answer.loss, np.float32)
-        noise, engine = np.zeros(len(model.layers), np.float32), f"{identity.kind} {identity.version}"
-        facts = engine, self.facts.precision, self.facts.speculative
-        return Check(model, given, sketches, noise, loss, answer.generated, *facts)
+        return sketches
 
     def _gather(self, folder: Folder, id: str, model: Model, tokens: int) -> Sketches | None:
         """Stages hold different layers, and shards different tokens. None if no rank has seen the check."""

@@ -16,10 +16,17 @@ from moescope.routing.actions import ROUTER_ACTIONS
 
 SERVERS = ("vllm", "sglang")
 _NO_API = "no HTTP server of this engine is known here: it has none, or one on a socket file or on another machine"
+_API_ELSEWHERE = (
+    "the engine runs in several pods, and its HTTP server is not known in this one. The agent beside that server "
+    "checks these ranks too, by the loss and the list but not by their routers"
+)
 
 
 def replicas_of(engine: Engine) -> list[Replica]:
-    """Raises NotReady while that may change by itself, and otherwise MoescopeError."""
+    """Those with ranks here, and then the others that their server reaches.
+
+    Raises NotReady while that may change by itself, and otherwise MoescopeError.
+    """
     if engine.latest.identity.kind not in SERVERS:
         raise MoescopeError(
             "only vLLM and SGLang are checked live; in a program, call moescope.check(model, tokenizer)"
@@ -34,13 +41,25 @@ def replicas_of(engine: Engine) -> list[Replica]:
         if facts is None:
             raise NotReady("the engine has not warmed up yet, or its hook is of an earlier release")
         if facts.refusal or facts.api is None:
-            raise MoescopeError(facts.refusal or _NO_API)
+            raise MoescopeError(facts.refusal or (_API_ELSEWHERE if engine.partial else _NO_API))
         if steering and "paused" in steering.actions:
             raise MoescopeError("the hook is paused; run `rebalance --reset`")
-        known = found.get(facts.replica, Replica(facts, []))
+        known = found.get(facts.replica, Replica(facts, rank.identity, []))
         room = known.facts.room_for_loss and facts.room_for_loss
-        found[facts.replica] = Replica(replace(known.facts, room_for_loss=room), [*known.ranks, rank])
-    return list(found.values())
+        found[facts.replica] = Replica(replace(known.facts, room_for_loss=room), known.engine, [*known.ranks, rank])
+    here = list(found.values())
+    return here + _elsewhere(here)
+
+
+def _elsewhere(here: list[Replica]) -> list[Replica]:
+    """Their memory is not known. They run the same settings as the replicas here, whose free memory stands for it."""
+    first, room = here[0], all(replica.facts.room_for_loss for replica in here)
+    if first.facts.route is None:
+        return []
+    others = set(range(min(first.facts.routes, first.engine.ranks))) - {replica.facts.route for replica in here}
+    offset = first.facts.replica - first.facts.route
+    facts = (replace(first.facts, replica=route + offset, route=route, room_for_loss=room) for route in sorted(others))
+    return [Replica(each, first.engine, []) for each in facts]
 
 
 def tuning_of(engine: Engine) -> str:
@@ -51,7 +70,7 @@ def tuning_of(engine: Engine) -> str:
 
 def with_holders(report: CheckReport, engine: Engine) -> CheckReport:
     """Names the ranks and the GPUs that hold what it blames."""
-    if report.layer is None or report.ranks:
+    if report.layer is None or report.layer not in engine.model.layers or report.ranks:
         return report
     ranks = [(rank, facts) for rank in engine.ranks if (facts := rank.reports.checkable)]
     ranks = [(rank, facts) for rank, facts in ranks if report.layer in rank.identity.model.layers]

@@ -52,11 +52,15 @@ def judge_check(check: Check, reference: Check | None) -> CheckReport:
         report.reference_loss = reference.text_loss
     if nonfinite := first_nonfinite(check.sketches):
         return _blaming(report, "broken", "The model computes values that are not finite.", check, nonfinite)
+    difference = Difference(np.empty(0), False)
+    if reference is not None:
+        difference = locate(check, reference)
+        report.layers = check.model.layers[: len(difference.levels)]
+        report.errors = [round(float(level), 5) if np.isfinite(level) else None for level in difference.levels]
+    if _nonfinite_loss(check):
+        return _blaming(report, "broken", "The model's output is not finite.", check, difference)
     if reference is None:
         return _alone(report, check)
-    difference = locate(check, reference)
-    report.layers = check.model.layers[: len(difference.levels)]
-    report.errors = [round(float(level), 5) if np.isfinite(level) else None for level in difference.levels]
     if harm := _harm(check, reference, difference):
         return _blaming(report, *harm, check, difference)
     if difference.experts or difference.deep:
@@ -82,16 +86,12 @@ def verdict_of(report: CheckReport) -> Verdict | None:
 
 
 def _alone(report: CheckReport, check: Check) -> CheckReport:
-    if _nonfinite_loss(check):
-        return replace(report, verdict="broken", summary="The model's output is not finite.")
     if fails_list(check):
         return replace(report, verdict="suspect", summary=f"The model {_lost_list(check)}. There is no reference.")
     return replace(report, summary="Nothing was found, and there is no reference to compare with.")
 
 
 def _harm(check: Check, reference: Check, difference: Difference) -> tuple[CheckVerdict, str] | None:
-    if _nonfinite_loss(check):
-        return "broken", "The model's output is not finite."
     lost = fails_list(check) and reference.repeated == 1 and (reference.copy_loss or 0) < _SURE_NATS
     text, copy = _rise(check.text_loss, reference.text_loss), _rise(check.copy_loss, reference.copy_loss)
     if check.speculative and not difference.beyond_noise and not lost:

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import moescope
+from moescope.hook.engines.transformers.layers import find_layers
+from moescope.offline.pretrained import load_pretrained
 from tests.support.agent import eventually, running_agent
 from tests.support.checks import (
     checked,
@@ -56,7 +58,7 @@ def saved(tmp_path_factory):
         pytest.param(["--pp-size", 2], NEWEST, 1, [1], id="pipeline"),
         slow(["--tp-size", 2], NEWEST, 1, [0, 1], id="tensor"),
         slow(["--dp-size", 2], NEWEST, 2, [0], id="replicas"),
-        slow(["--tp-size", 2, "--attn-dp-size", 2], NEWEST, 2, [0], id="attention"),
+        slow(["--tp-size", 2, "--attn-dp-size", 2], NEWEST, 2, [0, 1], id="attention"),
         slow(BALANCED, NEWEST, 1, None, id="balancer"),
         slow([], RELEASES[0], 1, [0], id="oldest"),
     ],
@@ -77,6 +79,8 @@ def test_reloaded_weights_are_checked_and_users_see_nothing_of_it(
             answer = server.http.post("/update_weights_from_disk", json={"model_path": str(home / name)})
             assert answer.is_success, answer.text
             eventually(lambda: agent.value("moe_check_verdict", replica="0", verdict=verdict) == 1, 180)
+            wanted = find_layers(load_pretrained(str(home / name), "float32", "cpu")[0]).model.fingerprint
+            eventually(lambda: [labels["checkpoint"] for labels, _ in agent.series("moe_model_info")] == [wanted])
             return latest(agent)["worst"]
 
         assert len(latest(agent)["replicas"]) == replicas

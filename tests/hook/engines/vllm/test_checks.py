@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import moescope
+from moescope.hook.engines.transformers.layers import find_layers
 from tests.support.agent import eventually, running_agent
 from tests.support.checks import (
     checked,
@@ -50,6 +51,11 @@ def served(home, folder, name, *arguments, **options):
     assert "moescope:" not in server.log.read_text()
 
 
+def label(agent):
+    ((labels, _),) = agent.series("moe_model_info")
+    return labels["checkpoint"]
+
+
 def assert_users_are_untouched(server, agent, folder, checks):
     """They get the same answers, and their totals hold nothing of the checks that ran between their tokens."""
     before, model = agent.counts(), trained_model()
@@ -69,6 +75,7 @@ def assert_users_are_untouched(server, agent, folder, checks):
 
 
 def test_damage_is_found_in_mid_run_and_after_a_restart_and_a_rollback_clears_it(home, reference, folder):
+    permuted = find_layers(with_experts_permuted(trained_model())).model.fingerprint
     with running_agent(folder) as agent:
         with served(home, folder, "good", *EAGER) as server:
             assert latest(agent)["worst"]["verdict"] == "unknown"
@@ -86,9 +93,18 @@ def test_damage_is_found_in_mid_run_and_after_a_restart_and_a_rollback_clears_it
             server.call("scale_expert", 1, expert, 2)
             assert checked("--dir", folder.root)[1]["verdict"] == "same"
 
+            assert label(agent) == reference.model.fingerprint
+            server.call("reload_weights", weights_path=str(home / "bad"))
+            eventually(lambda: label(agent) == permuted)
+            assert checked("--dir", folder.root)[1]["verdict"] == "broken"
+            server.call("reload_weights", weights_path=str(home / "good"))
+            eventually(lambda: label(agent) == reference.model.fingerprint != permuted)
+            assert checked("--dir", folder.root)[1]["verdict"] == "same"
+
         with served(home, folder, "bad", *EAGER):
             eventually(lambda: "model_broken" in held(agent), 180)
             assert agent.get("/api/v1/gateway").status_code == 503
+            assert label(agent) == permuted
         with served(home, folder, "good", *EAGER) as server:
             eventually(lambda: agent.value("moe_check_verdict", verdict="same") == 1, 180)
             assert (held(agent), agent.get("/api/v1/gateway").json()["status"]) == (set(), "ok")
@@ -113,7 +129,7 @@ def test_every_layout_agrees_with_transformers_and_names_the_rank(
     home, reference, folder, arguments, rig, replicas, holders
 ):
     with running_agent(folder) as agent, served(home, folder, "good", *arguments, rig=rig) as server:
-        assert len(latest(agent)["replicas"]) == replicas
+        assert (len(latest(agent)["replicas"]), label(agent)) == (replicas, reference.model.fingerprint)
         report = checked("--dir", folder.root, "--against", home / "reference.npz")[1]
         assert (report["verdict"], None in report["errors"]) == ("same", False)
         assert_users_are_untouched(server, agent, folder, 4)

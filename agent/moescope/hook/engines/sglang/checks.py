@@ -36,6 +36,7 @@ def checkable(runner: Any, position: SglangRank, device: torch.device, reloads: 
         refusal=_refusal(runner),
         replica=replica,
         route=replica if position.groups * position.replicas > 1 else None,
+        routes=position.groups * position.replicas,
         group=group,
         device=parallel.moe_ep_rank if parallel.moe_ep_size > 1 else None,
         speculative=seams.call(seams.SPECULATION).speculative_algorithm is not None,

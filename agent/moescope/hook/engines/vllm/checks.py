@@ -34,15 +34,21 @@ def _note_address(*args: Any, **kwargs: Any) -> None:
 
 def checkable(worker: Any, position: VllmRank, device: int | None, reloads: int) -> Checkable:
     config, address = worker.vllm_config, os.environ.get(_ADDRESS)
-    parallel, route = config.parallel_config, None
+    parallel, route, routes = config.parallel_config, None, 1
     if parallel.data_parallel_size > 1 and not parallel.data_parallel_external_lb:
-        route = parallel.data_parallel_rank_local if parallel.data_parallel_hybrid_lb else position.replica
+        if (
+            parallel.data_parallel_hybrid_lb
+        ):  # Each machine's server has only its own replicas, and numbers them from 0.
+            route, routes = parallel.data_parallel_rank_local, parallel.data_parallel_size_local
+        else:
+            route, routes = position.replica, parallel.data_parallel_size
     return Checkable(
         api=Api(*json.loads(address)) if address else None,
         precision=str(config.model_config.dtype).removeprefix("torch."),
         refusal=_refusal(config),
         replica=position.replica,
         route=route,
+        routes=routes,
         device=device,
         speculative=config.speculative_config is not None,
         room_for_loss=has_room_for_loss(worker.device, config.model_config.get_vocab_size()),
