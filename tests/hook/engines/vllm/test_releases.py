@@ -13,6 +13,7 @@ SOMEWHERE = {
     "FINGERPRINT": MINORS,
     "V1_BATCH": range(34),
     "SERVER_ARGUMENTS": range(30, 37),
+    "SUPERVISED_ARGUMENTS": range(30, 37),
     "CHECKS": range(30, 37),
     "UNKNOWN_LAYERS": range(30, 37),
     "MICROBATCH_START": range(33, 37),

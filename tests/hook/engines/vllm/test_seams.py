@@ -164,9 +164,14 @@ def test_without_the_start_of_a_microbatch_it_is_worked_out(serve, warnings):
 
 
 def test_those_are_all_the_seams():
-    broken = {*seams.COUNTING, *seams.RECOMPUTATION, seams.MICROBATCH_START, seams.SERVER_ARGUMENTS}.union(
-        *PARTS.values()
-    )
+    broken = {
+        *seams.COUNTING,
+        *seams.RECOMPUTATION,
+        seams.MICROBATCH_START,
+        seams.SERVER_ARGUMENTS,
+        seams.NEW_MODEL,
+        seams.SUPERVISED_ARGUMENTS,
+    }.union(*PARTS.values())
     assert [name_of(seam) for seam in declared_seams() if not seam.fields and seam not in broken] == []
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import torch
 from moescope.exchange.checks import PREFIX
 from moescope.hook.engines.sglang import seams
 from moescope.hook.engines.sglang.checks import checkable, checks_in
-from moescope.hook.engines.sglang.layers import SglangLayer, describe, ids_are_slots, read_digests, read_placement
+from moescope.hook.engines.sglang.layers import SglangLayer, describe, ids_are_slots, read_placement, with_digests
 from moescope.hook.engines.sglang.ranks import OwnRows, SglangRank, label
 from moescope.hook.engines.sglang.rules import routing_rule
 from moescope.hook.engines.sglang.steering import FUSED, SglangSteering, refuse_everything
@@ -226,4 +225,4 @@ class SglangHook:
         if self.reloaded:
             self.reloaded = False
             with self.recorder.optional("reload detection"):
-                self.recorder.relabel(replace(self.recorder.identity.model, digests=read_digests(self._layers)))
+                self.recorder.relabel(with_digests(self.recorder.identity.model, self.runner, self._layers))

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 import moescope
 from moescope.exchange.checks import PREFIX
-from moescope.hook.engines.sharded import gate_digest
 from moescope.hook.engines.vllm import seams
 from moescope.hook.engines.vllm.batches import V1Batches, V2Batches
 from moescope.hook.engines.vllm.checks import checkable
-from moescope.hook.engines.vllm.layers import VllmLayer, describe, is_opaque
+from moescope.hook.engines.vllm.layers import VllmLayer, describe, is_opaque, with_digests
 from moescope.hook.engines.vllm.placement import follow_placement
 from moescope.hook.engines.vllm.ranks import VllmRank, label
 from moescope.hook.engines.vllm.rules import rule_of
@@ -144,7 +142,8 @@ class VllmHook:
         self._report_checkable()
         with self.recorder.optional("reloads"):
             if (model := self.recorder.identity.model).digests:
-                self.recorder.relabel(replace(model, digests=tuple(gate_digest(layer.gate) for layer in self._layers)))
+                served, config = self._worker.get_model(), self._worker.vllm_config.model_config
+                self.recorder.relabel(with_digests(model, served, config, self._layers))
         return result
 
     def _recorded(self, original: Method) -> Method:

@@ -119,6 +119,8 @@ FINGERPRINT = (NEW_MODEL, _reads("vllm.config:ModelConfig", "dtype hf_config qua
 # Checks. The first runs in the API server's process, before that starts the engine's own.
 LAUNCHER = "vllm.entrypoints.launchers.launcher"
 SERVER_ARGUMENTS = Seam(f"{LAUNCHER}:validate_api_server_args", takes=["args"])
+SUPERVISOR = "vllm.entrypoints.launchers.dp_supervisor"  # starts a server for each replica, on ports in a row
+SUPERVISED_ARGUMENTS = Seam(f"{SUPERVISOR}:_build_vllm_dp_server_args", takes=["args", "local_rank"])
 CHECKS = (
     Seam(
         "vllm.entrypoints.common.cli_args:FrontendArgs",
