@@ -40,7 +40,7 @@ def rules() -> list[Rule]:
         Alert(
             "MoeCoverageIncomplete", "Incomplete coverage", "Some tokens or layers bypass the hook.", DOCTOR
         ).once_lasting("coverage"),
-        # A machine without GPUs is no fault, and gpu.py covers one whose GPUs stop answering.
+        # gpu.py has the alerts for GPUs that cannot be read.
         active('moe_collector_success{collector!="gpu"} == 0', "collector_failing"),
         Alert("MoeCollectorFailing", "Collector failing", "Some metrics are missing.", _LOGS).once_lasting(
             "collector_failing", AGENTS

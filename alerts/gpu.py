@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from alerts import thresholds as limit
 from alerts.promql import POD, by_host, grew
-from alerts.rule import SERVING, Alert, Rule, Step, active, kubectl, record, threshold
+from alerts.rule import DOCTOR, SERVING, Alert, Rule, Step, active, kubectl, record, threshold
 
 _STEP_TIME = "instance:moe_decode_step_seconds:mean5m"
 _STEP_TOKENS = "instance:moe_decode_step_tokens:mean5m"
@@ -31,6 +31,16 @@ def _hardware() -> list[Rule]:
             "NVML hangs or fails for a GPU that it could read.",
             _on_node("nvidia-smi"),
         ).per_gpu("moe_gpu_info unless ignoring (name) moe_gpu_up", limit.WARN_MINUTES),
+        active(
+            f'{SERVING} and on ({POD}) moe_collector_success{{collector="gpu"}} == 0\nunless on ({POD}) moe_gpu_info',
+            "gpu_metrics_missing",
+        ),
+        Alert(
+            "MoeGpuMetricsMissing",
+            "No GPU metrics",
+            "None of the engine's GPUs can be read, so no GPU alert can fire.",
+            DOCTOR,
+        ).once_lasting("gpu_metrics_missing"),
         # Killing an engine raises application XIDs, so every scale-down would warn of those.
         Alert("MoeGpuXid", "XID error", "The driver reported an error that is not the application's.", xids).per_gpu(
             grew('moe_gpu_xid_errors_total{kind="hardware"}', limit.EVENT_MINUTES)

@@ -140,7 +140,7 @@ def _checkpoints() -> Rows:
         "Old checkpoint against new": [
             graph(
                 "Pods by checkpoint",
-                "A checkpoint is the fingerprint of the router weights.",
+                "A checkpoint is the fingerprint of the weights and their precision.",
                 "none",
                 each("count", f"({_SERVING})"),
             ).min(0),

@@ -70,7 +70,7 @@ def _load() -> Rows:
             .max(1),
             graph(
                 "Memory activity",
-                "Share of time in which memory was read or written. Low under full utilisation, the GPU is waiting.",
+                "Share of time in which memory was read or written. A GPU that waits is low in this and in power.",
                 "percentunit",
                 _per_gpu(of_agents("moe_gpu_memory_busy_ratio")),
             )
@@ -96,10 +96,10 @@ def _links() -> Rows:
                     name,
                     "Traffic in the busier direction over the link's capacity.",
                     "percentunit",
-                    _per_gpu(of_agents("moe_gpu_link_utilization_ratio", f'link="{name.lower()}"')),
+                    _per_gpu(of_agents("moe_gpu_link_utilization_ratio", f'link=~"{links}"')),
                     width=12,
                 ).min(0)
-                for name in ("PCIe", "NVLink")
+                for name, links in (("PCIe or C2C", "pcie|c2c"), ("NVLink", "nvlink"))
             ),
             graph(
                 "Stalled on expert loads",

@@ -32,6 +32,31 @@ groups:
       next_step: |-
         {{ with $labels }}{{ if .pod }}On the node (kubectl -n {{ .namespace }} get pod {{ .pod }} -o wide): nvidia-smi{{ else }}On {{ .instance }}: nvidia-smi{{ end }}{{ end }}
       runbook_url: alerts/runbooks/MoeGpuUnreadable.md
+  - record: instance:moe_condition:active
+    expr: |-
+      group by (namespace, pod, instance, revision, team, model, condition) (
+        moe_ranks > 0 and on (namespace, pod, instance, revision, team) moe_collector_success{collector="gpu"} == 0
+        unless on (namespace, pod, instance, revision, team) moe_gpu_info
+      )
+    labels:
+      condition: gpu_metrics_missing
+  - alert: MoeGpuMetricsMissing
+    expr: |-
+      count by (namespace, model, team, revision) (group by (namespace, pod, instance, revision, team, model) (time() - instance:moe_condition:since{condition="gpu_metrics_missing"} >= 600))
+      / on (namespace, model, team) group_left ()
+      count by (namespace, model, team) (group by (namespace, pod, instance, revision, team, model) (moe_ranks > 0 or time() - instance:moe_condition:since{condition="gpu_metrics_missing"} >= 600))
+    keep_firing_for: 2m
+    labels:
+      severity: warning
+    annotations:
+      summary: |-
+        No GPU metrics: {{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}{{ with $labels.revision }}, in revision {{ . }}{{ end }}
+      description: |-
+        None of the engine's GPUs can be read, so no GPU alert can fire.
+        Pods:{{ range $i, $pod := printf `time() - instance:moe_condition:since{condition="gpu_metrics_missing", namespace=%q, model=%q, team=%q, revision=%q} >= 600` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, revision, team, model) time() - instance:moe_condition:since{condition="gpu_metrics_missing", namespace=%q, model=%q, team=%q, revision=%q} >= 600)` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
+      next_step: |-
+        {{ with printf `time() - instance:moe_condition:since{condition="gpu_metrics_missing", namespace=%q, model=%q, team=%q, revision=%q} >= 600` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope doctor{{ else }}On {{ .instance }}: moescope doctor{{ end }}{{ end }}{{ end }}
+      runbook_url: alerts/runbooks/MoeGpuMetricsMissing.md
   - alert: MoeGpuXid
     expr: |-
       max by (namespace, pod, instance, revision, team, gpu, uuid) (last_over_time(moe_gpu_xid_errors_total{kind="hardware"}[15m]) > min_over_time(moe_gpu_xid_errors_total{kind="hardware"}[15m]))

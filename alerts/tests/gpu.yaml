@@ -267,3 +267,20 @@ tests:
     promql_expr_test:
       - {eval_time: 19m, expr: 'instance:moe_decode_step_seconds:mean5m', exp_samples: []}
       - {eval_time: 19m, expr: 'instance:moe_decode_step_tokens:mean5m', exp_samples: []}
+
+  - name: an engine whose GPUs were never read warns, unless it has ended
+    interval: 1m
+    input_series:
+      - {series: 'moe_ranks{namespace="prod", pod="a", instance="a:9663", model="m"}', values: 8x14 0x10}
+      - {series: 'moe_collector_success{namespace="prod", pod="a", instance="a:9663", collector="gpu"}', values: 0x25}
+    alert_rule_test:
+      - eval_time: 13m
+        alertname: MoeGpuMetricsMissing
+        exp_alerts:
+          - exp_labels: {namespace: prod, model: m, severity: warning}
+            exp_annotations:
+              summary: "No GPU metrics: 100% of the pods of m"
+              description: "None of the engine's GPUs can be read, so no GPU alert can fire.\nPods: a."
+              next_step: "kubectl -n prod exec a -c moescope -- moescope doctor"
+              runbook_url: "alerts/runbooks/MoeGpuMetricsMissing.md"
+      - {eval_time: 22m, alertname: MoeGpuMetricsMissing, exp_alerts: []}

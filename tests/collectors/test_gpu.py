@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.support.nvml import FakeNvml, build, uuid
+from tests.support.nvml import FIRST_INSTANCE, FakeNvml, build, uuid
 
 GIB = 2**30
 # Answers each line of wanted UUIDs with what the collector has at that moment.
@@ -21,7 +21,7 @@ from moescope.collectors.nvml import poller
 from moescope.errors import MoescopeError
 poller.MIN_PATIENCE = 1.0
 wanted = sys.argv[2:]
-collector = gpu.GpuCollector(lambda: frozenset(wanted), float(sys.argv[1]))
+collector = gpu.GpuCollector(lambda: frozenset(wanted), interval=float(sys.argv[1]))
 collector.start()
 for line in sys.stdin:
     wanted, samples, error = line.split(), {}, None
@@ -32,7 +32,8 @@ for line in sys.stdin:
     except MoescopeError as raised:
         error = str(raised)
     rows = json.loads(to_json(collector.snapshot(), inf_nan_mode="null"))
-    print(json.dumps(samples | {"error": error, "rows": rows}, allow_nan=False), flush=True)
+    samples |= {"error": error, "problem": collector.problem, "rows": rows}
+    print(json.dumps(samples, allow_nan=False), flush=True)
 collector.stop()
 """
 
@@ -115,10 +116,34 @@ def test_values_are_in_base_units(fake, watch):
 
 
 @pytest.mark.parametrize("nvlink5", [0, 1])
-def test_nvlink_traffic_is_set_against_the_active_links(fake, watch, nvlink5):
-    fake.set(nvlinks=12, nvlink_rate=150e9, nvlink5=nvlink5)
+def test_nvlink_traffic_is_set_against_the_payload_that_the_active_links_can_carry(fake, watch, nvlink5):
+    fake.set(nvlinks=12, nvlink_rate=120e9, nvlink5=nvlink5)
     seen = watch(fake.env).until(lambda seen: abs(seen.get("link_utilization_ratio 0 nvlink", 0) - 0.5) < 0.02)
-    assert seen["link_capacity_bytes_per_second 0 nvlink"] == 12 * 25e9
+    assert seen["link_capacity_bytes_per_second 0 nvlink"] == 12 * 25e9 * 0.8
+
+
+def test_host_traffic_is_that_of_c2c_where_a_gpu_has_it(fake, watch):
+    fake.set(gpu=1, c2c_links=10, c2c_mib=400_000)
+    seen = watch(fake.env).until(both_up)
+    assert seen["link_bytes_per_second 1 c2c rx"] == 400_000 * 2**20
+    assert seen["rows"][1]["pcie"] == seen["link_utilization_ratio 1 c2c"] == pytest.approx(400_000 * 2**20 / 450e9)
+    assert "link_utilization_ratio 0 c2c" not in seen
+
+
+@pytest.mark.parametrize("cuda", [12, 14])
+def test_temperature_is_read_with_whichever_call_the_driver_has(fake, watch, cuda):
+    fake.set(cuda=cuda)
+    assert watch(fake.env).until(both_up)["temperature_celsius 0"] == 61
+
+
+def test_a_neighbours_lost_gpu_is_not_taken_for_the_engines(fake, watch):
+    fake.set(gpus=4)
+    fake.set(gpu=0, lost=1)
+    fake.set(gpu=3, lost=1)
+    probe = watch(fake.env, uuid(1), uuid(FIRST_INSTANCE + 2), uuid(3))
+    seen = probe.until(lambda seen: [row["up"] for row in seen["rows"]].count(None) == 0 < len(seen["rows"]))
+    expected = {uuid(1): True, uuid(FIRST_INSTANCE + 2, "MIG"): True, uuid(3): False}
+    assert {row["uuid"]: row["up"] for row in seen["rows"]} == expected
 
 
 def test_eight_gpus_fit_their_share_of_the_series_budget(fake, watch):
@@ -187,7 +212,7 @@ def test_collecting_and_exiting_work_while_nvml_hangs_from_the_start(fake, watch
 
 
 def test_a_mig_instance_has_its_own_memory_its_boards_power_and_no_utilisation(fake, watch):
-    seen = watch(fake.env, uuid(1, "MIG")).until(lambda seen: "up 1" in seen)
+    seen = watch(fake.env, uuid(FIRST_INSTANCE + 1)).until(lambda seen: "up 1" in seen)  # as CUDA spells it
     assert (seen["memory_total_bytes 1"], seen["power_watts 1"]) == (10 * GIB, 350)
     assert "utilization_ratio 1" not in seen
     assert seen["rows"][0]["utilisation"] is None
@@ -210,10 +235,12 @@ def test_nvml_that_fails_in_mid_run_recovers_without_a_restart(fake, watch, code
 
 
 @pytest.mark.skipif(ctypes.util.find_library("nvidia-ml") is not None, reason="this machine has NVML")
-def test_a_missing_library_names_the_runtime_class(watch):
-    seen = watch({}).until(lambda seen: seen["error"])
-    assert "runtimeClassName" in seen["error"]
-    assert seen["rows"] == []
+def test_a_missing_library_names_the_runtime_class_and_is_a_failure_only_for_an_engine_on_gpus(watch):
+    probe = watch({})
+    seen = probe.until(lambda seen: seen["problem"])
+    assert (seen["error"], seen["rows"]) == (None, [])
+    probe.wanted = [uuid(0)]
+    assert "runtimeClassName" in probe.until(lambda seen: seen["error"])["error"]
 
 
 @pytest.mark.gpu

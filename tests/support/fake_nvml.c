@@ -14,6 +14,7 @@
 #define MIG 0x100
 #define GPU(device) ((int)((uintptr_t)(device) & 0xff) - 1)
 #define IS_MIG(device) (((uintptr_t)(device) & MIG) != 0)
+#define FIRST_INSTANCE 100 /* the number in the UUID of GPU 0's MIG instance */
 #define GIB (1ULL << 30)
 
 struct nvmlEventSet_st { int gpu; long long seen; };
@@ -59,12 +60,22 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *d) {
     return NVML_SUCCESS;
 }
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *d) {
-    int gpu;
-    if (sscanf(uuid + 3, "-00000000-0000-0000-0000-%d", &gpu) != 1 || gpu >= state("gpus", -1, 2))
-        return NVML_ERROR_NOT_FOUND;
+    int number, gpus = state("gpus", -1, 2), mig = uuid[0] == 'M';
+    /* As nvml.h says: "if any GPU has fallen off the bus". */
+    for (int any = 0; any < gpus; any++)
+        if (state("lost", any, 0)) return NVML_ERROR_GPU_IS_LOST;
+    if (sscanf(uuid + 3, "-00000000-0000-0000-0000-%d", &number) != 1) return NVML_ERROR_NOT_FOUND;
+    int gpu = number - (mig ? FIRST_INSTANCE : 0);
+    if (gpu < 0 || gpu >= gpus) return NVML_ERROR_NOT_FOUND;
     ENTER(gpu);
-    *d = (nvmlDevice_t)(uintptr_t)(gpu + 1 + (uuid[0] == 'M' ? MIG : 0));
+    *d = (nvmlDevice_t)(uintptr_t)(gpu + 1 + (mig ? MIG : 0));
     return NVML_SUCCESS;
+}
+nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t d, unsigned *out) { ANSWER(out, "mig_slots", 7); }
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t d, unsigned slot, nvmlDevice_t *out) {
+    BOARD(d);
+    *out = (nvmlDevice_t)((uintptr_t)d + MIG);
+    return slot ? NVML_ERROR_NOT_FOUND : NVML_SUCCESS;
 }
 nvmlReturn_t nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvmlDevice_t d, nvmlDevice_t *parent) {
     ENTER(GPU(d));
@@ -73,7 +84,8 @@ nvmlReturn_t nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvmlDevice_t d, nvmlDe
 }
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t d, char *out, unsigned size) {
     ENTER(GPU(d));
-    snprintf(out, size, "%s-00000000-0000-0000-0000-%012d", IS_MIG(d) ? "MIG" : "GPU", GPU(d));
+    snprintf(out, size, "%s-00000000-0000-0000-0000-%012d", IS_MIG(d) ? "MIG" : "GPU",
+             GPU(d) + (IS_MIG(d) ? FIRST_INSTANCE : 0));
     return NVML_SUCCESS;
 }
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t d, char *out, unsigned size) {
@@ -98,7 +110,12 @@ nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t d, unsigned *out) { ANSWER(out, "in
 nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t d, unsigned *out) { ANSWER(out, "milliwatts", 350000); }
 nvmlReturn_t nvmlDeviceGetEnforcedPowerLimit(nvmlDevice_t d, unsigned *out) { ANSWER(out, "limit", 700000); }
 nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t d, nvmlTemperatureSensors_t sensor, unsigned *out) {
+    if (state("cuda", -1, 13) >= 14) return NVML_ERROR_FUNCTION_NOT_FOUND;
     ANSWER(out, "temperature", 61);
+}
+nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t d, nvmlTemperature_t *out) {
+    if (state("cuda", -1, 13) < 13) return NVML_ERROR_FUNCTION_NOT_FOUND;
+    ANSWER(&out->temperature, "temperature", 61);
 }
 nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t d, nvmlClockType_t type, unsigned *out) {
     ANSWER(out, "clock", type == NVML_CLOCK_SM ? 1755 : 2619);
@@ -142,12 +159,29 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t d, int count, nvmlFieldValue_
         if (id == NVML_FI_DEV_NVLINK_LINK_COUNT || id == NVML_FI_DEV_NVLINK_GET_SPEED) {
             v->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
             v->value.uiVal = id == NVML_FI_DEV_NVLINK_LINK_COUNT ? 18 : 25000;
+        } else if (id >= NVML_FI_DEV_C2C_LINK_COUNT && id <= NVML_FI_DEV_C2C_LINK_GET_MAX_BW) {
+            v->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+            v->value.uiVal = id == NVML_FI_DEV_C2C_LINK_COUNT        ? state("c2c_links", GPU(d), 0)
+                             : id == NVML_FI_DEV_C2C_LINK_GET_STATUS ? 1 : 45000;
         } else if (!fifth && (id == NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX || id == NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX))
             v->value.ullVal = share / 1024;
         else if (fifth && (id == NVML_FI_DEV_NVLINK_COUNT_XMIT_BYTES || id == NVML_FI_DEV_NVLINK_COUNT_RCV_BYTES))
             v->value.ullVal = share;
         else
             v->nvmlReturn = NVML_ERROR_NOT_SUPPORTED;
+    }
+    return NVML_SUCCESS;
+}
+nvmlReturn_t nvmlGpmSampleAlloc(nvmlGpmSample_t *sample) { *sample = malloc(sizeof(int)); return NVML_SUCCESS; }
+nvmlReturn_t nvmlGpmSampleFree(nvmlGpmSample_t sample) { free(sample); return NVML_SUCCESS; }
+nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t d, nvmlGpmSample_t sample) { ANSWER((int *)sample, "c2c_mib", 1000); }
+nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
+    if (request->version != NVML_GPM_METRICS_GET_VERSION || request->sample1 == request->sample2)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    for (nvmlGpmMetric_t *m = request->metrics; m < request->metrics + request->numMetrics; m++) {
+        int sent = m->metricId == NVML_GPM_METRIC_C2C_TOTAL_TX_PER_SEC;
+        m->nvmlReturn = sent || m->metricId == NVML_GPM_METRIC_C2C_TOTAL_RX_PER_SEC ? 0 : NVML_ERROR_NOT_SUPPORTED;
+        m->value = sent ? 1 : *(int *)request->sample2;
     }
     return NVML_SUCCESS;
 }

@@ -9,7 +9,8 @@ Faults: `hang`, `lost`, `mig` (utilisation is NotSupported), `error` (an NVML co
 version mismatch; it sticks until NVML is opened afresh), `xids` (how many so far) with `xid` (their number).
 Values: `gpus`, `utilisation` (percent), `memory_used` (bytes, of 80 GiB), `milliwatts`, `temperature`, `throttle`
 (NVML's bits), `ecc_corrected`, `ecc_uncorrected`, `pcie_kib`, `nvlinks` (active, of 18 at 25 GB/s), `nvlink_rate`
-(bytes a second), `nvlink5`.
+(bytes a second), `nvlink5`, `c2c_links` (of 45 GB/s), `c2c_mib` (received a second), `cuda` (the driver's
+major version).
 """
 
 import os
@@ -19,6 +20,8 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+
+FIRST_INSTANCE = 100  # the number in the UUID of GPU 0's MIG instance
 
 
 def uuid(index, kind="GPU"):

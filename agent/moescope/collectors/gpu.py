@@ -9,8 +9,12 @@ from typing import Literal
 from moescope.api.status import GpuStatus
 from moescope.collectors.metric import Metric, Sample
 from moescope.collectors.nvml.device import THROTTLE_REASONS, Reading
-from moescope.collectors.nvml.poller import GpuState, Poller
+from moescope.collectors.nvml.library import NO_LIBRARY
+from moescope.collectors.nvml.links import Link
+from moescope.collectors.nvml.poller import INTERVAL, GpuState, Poller, Report
+from moescope.collectors.nvml.relay import Relay
 from moescope.errors import MoescopeError
+from moescope.exchange.folder import Folder
 
 
 def _metric(name: str, help: str, *labels: str) -> Metric:
@@ -31,22 +35,31 @@ TEMPERATURE = _metric("moe_gpu_temperature_celsius", "Temperature of the die.")
 CLOCK = _metric("moe_gpu_clock_hertz", "Current clock: sm or memory.", "clock")
 MAX_CLOCK = _metric("moe_gpu_max_clock_hertz", "Highest possible clock: sm.", "clock")
 THROTTLED = _metric("moe_gpu_throttled", f"1 while clocks are held down: {', '.join(THROTTLE_REASONS)}.", "reason")
-LINK_TRAFFIC = _metric("moe_gpu_link_bytes_per_second", "Traffic on pcie or nvlink, tx or rx.", "link", "direction")
+LINK_TRAFFIC = _metric(
+    "moe_gpu_link_bytes_per_second", "Traffic on pcie, c2c or nvlink, tx or rx.", "link", "direction"
+)
 LINK_CAPACITY = _metric("moe_gpu_link_capacity_bytes_per_second", "What the link can carry in each direction.", "link")
 LINK_UTILISATION = _metric("moe_gpu_link_utilization_ratio", "Traffic in the busier direction over capacity.", "link")
 ECC = _metric("moe_gpu_ecc_errors_total", "Memory errors since the driver loaded: corrected or uncorrected.", "kind")
-XIDS = _metric("moe_gpu_xid_errors_total", "XID errors that the agent saw: application, or else hardware.", "kind")
+XIDS = _metric("moe_gpu_xid_errors_total", "XID errors since polling began: application, or else hardware.", "kind")
 LAST_XID = _metric("moe_gpu_last_xid", "Number of the latest XID error. It stays set, so alert on the counter.")
 NUMA_NODE = _metric("moe_gpu_numa_node", "NUMA node of the GPU.")
 
 
 class GpuCollector:
-    """`wanted` gives the UUIDs of the engine's GPUs. Until it has given some, every visible GPU is reported."""
+    """`wanted` gives the UUIDs of the engine's GPUs. Until it has given some, every visible GPU is reported.
+
+    It polls NVML itself, unless the engine has started a reader in `folder`.
+    """
 
     name = "gpu"
 
-    def __init__(self, wanted: Callable[[], frozenset[str]], interval: float = 5.0) -> None:
-        self._poller = Poller(wanted, interval)
+    def __init__(
+        self, wanted: Callable[[], frozenset[str]], folder: Folder | None = None, interval: float = INTERVAL
+    ) -> None:
+        self._wanted, self._known = wanted, frozenset[str]()
+        self._relay = Relay(folder) if folder else None
+        self._poller = Poller(self._own_gpus, interval)
 
     def start(self) -> None:
         self._poller.start()
@@ -56,19 +69,39 @@ class GpuCollector:
 
     @property
     def problem(self) -> str | None:
-        """Why GPU metrics are missing. A GPU that is down is a finding, not a failure of the collector."""
-        problems = (gpu.problem for gpu in self._poller.states() if gpu.up is None)
-        return next(filter(None, problems), self._poller.problem)
+        return _problem(self._report())
 
     def collect(self) -> Iterator[Sample]:
-        for gpu in self._poller.states():
+        report = self._report()
+        for gpu in report.gpus:
             labels = ("" if gpu.index is None else str(gpu.index), gpu.uuid)
             yield from _state_samples(gpu, *labels)
-        if problem := self.problem:
+        problem = _problem(report)
+        if problem and (self._known or NO_LIBRARY not in problem):  # With no GPU in use, there is nothing to read.
             raise MoescopeError(problem)
 
     def snapshot(self) -> list[GpuStatus]:
-        return [_status(gpu) for gpu in sorted(self._poller.states(), key=lambda gpu: (gpu.index or 0, gpu.uuid))]
+        return [_status(gpu) for gpu in sorted(self._report().gpus, key=lambda gpu: (gpu.index or 0, gpu.uuid))]
+
+    def _own_gpus(self) -> frozenset[str] | None:
+        """What the agent's own poller is to read, which it asks in each round."""
+        # The engine's GPUs stay known while it restarts, so that a neighbour's faults never show as its own.
+        self._known = self._wanted() or self._known
+        if not (self._relay and self._relay.in_use):
+            return self._known
+        if self._known:
+            self._relay.ask_for(self._known)
+        return None
+
+    def _report(self) -> Report:
+        if self._relay and self._relay.in_use:
+            return self._relay.report()
+        return self._poller.report()
+
+
+def _problem(report: Report) -> str | None:
+    """Why GPU metrics are missing. A GPU that is down is a finding, not a failure of the collector."""
+    return next((gpu.problem for gpu in report.gpus if gpu.problem and gpu.up is None), report.problem)
 
 
 def _state_samples(gpu: GpuState, *labels: str) -> Iterator[Sample]:
@@ -100,7 +133,7 @@ def _reading_samples(reading: Reading, *labels: str) -> Iterator[Sample]:
     yield NUMA_NODE(reading.numa_node, *labels)
     if reading.throttled is not None:
         yield from (THROTTLED(float(reason in reading.throttled), *labels, reason) for reason in THROTTLE_REASONS)
-    for name, link in (("pcie", reading.pcie), ("nvlink", reading.nvlink)):
+    for name, link in (("pcie", reading.pcie), ("c2c", reading.c2c or Link()), ("nvlink", reading.nvlink)):
         yield LINK_TRAFFIC(link.sent, *labels, name, "tx")
         yield LINK_TRAFFIC(link.received, *labels, name, "rx")
         yield LINK_CAPACITY(link.capacity, *labels, name)
@@ -113,4 +146,6 @@ def _status(gpu: GpuState) -> GpuStatus:
         return GpuStatus(*identity)
     names = ("throttled", "utilisation", "memory_used", "memory_total", "power", "temperature")
     values = {name: getattr(reading, name) for name in names}
-    return GpuStatus(*identity, **values, pcie=reading.pcie.utilisation, nvlink=reading.nvlink.utilisation)
+    return GpuStatus(
+        *identity, **values, pcie=(reading.c2c or reading.pcie).utilisation, nvlink=reading.nvlink.utilisation
+    )

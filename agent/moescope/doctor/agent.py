@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from moescope import __version__
 from moescope.api.status import EngineStatus, Status
-from moescope.collectors.nvml.device import device_count
+from moescope.collectors.nvml.library import device_count
 from moescope.doctor.check import diagnose_checks
 from moescope.doctor.diagnosis import Diagnosis
 from moescope.errors import MoescopeError

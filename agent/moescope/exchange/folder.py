@@ -11,6 +11,8 @@ from pathlib import Path
 
 from moescope.exchange.users import AGENT_UID, ENGINE_UID, UntrustedOwner, check_owner, named_users
 
+READ_GPUS = "MOESCOPE_READ_GPUS"  # for the engine: 1 starts a process beside it that reads NVML for the agent
+_SMALL_BYTES = 1 << 20  # far more than the readings of any machine's GPUs
 # For two users, as /tmp: anyone adds files, and only their owner replaces them. Readers check each file's owner.
 _SHARED = 0o1777
 
@@ -38,6 +40,24 @@ class Folder:
     def agent(self) -> Path:
         """Only the agent's user writes here."""
         return self.root / "agent"
+
+    @property
+    def gpu_readings(self) -> Path:
+        return self.ranks / "gpus.readings"
+
+    @property
+    def gpu_reader(self) -> Path:
+        """The process that writes `gpu_readings` holds this lock."""
+        return self.ranks / "gpus.reader"
+
+    @property
+    def gpu_users(self) -> Path:
+        """The engine's processes share this lock."""
+        return self.ranks / "gpus.users"
+
+    @property
+    def gpus_wanted(self) -> Path:
+        return self.agent / "gpus"
 
     def state(self, instance: str) -> Path:
         return self.ranks / f"{instance}.state"
@@ -85,6 +105,12 @@ def is_locked(path: Path) -> bool | None:
     except OSError:
         return None
     return False
+
+
+def read_small(path: Path) -> bytes:
+    """The start of a file that the other side wrote. A link is refused, and a pipe does not hang the reader."""
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
+        return file.read(_SMALL_BYTES) or b""
 
 
 def _make(path: Path, mode: int) -> None:

@@ -8,8 +8,10 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from moescope.collectors.nvml import device as nvml
+from moescope.collectors.nvml.device import Device, Reading
+from moescope.collectors.nvml.library import GpuDown, device_count, session
 
+INTERVAL = 5.0  # seconds between readings, a third of the usual scrape interval
 # XIDs that a program causes, such as a bad address. They do not make the GPU suspect.
 _APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
 # Opening NVML takes seconds on a node with many GPUs, which is no hang.
@@ -26,12 +28,21 @@ class GpuState:
     uuid: str
     name: str = ""
     up: bool | None = None
-    reading: nvml.Reading | None = None
+    reading: Reading | None = None
     read_at: float = math.nan
     problem: str | None = None
     hardware_xids: float = math.nan
     application_xids: float = math.nan
     last_xid: float = math.nan
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a poller knew at the time `beat`. `problem` is why the GPUs cannot be listed."""
+
+    beat: float
+    problem: str | None
+    gpus: list[GpuState]
 
 
 class _GpuThread:
@@ -45,16 +56,16 @@ class _GpuThread:
     def _run(self) -> None:
         while not self.stopped.is_set():
             try:
-                with nvml.session():
-                    self._poll(nvml.Device(self._target))
-            except nvml.GpuDown as error:
+                with session():
+                    self._poll(Device(self._target))
+            except GpuDown as error:
                 name = self.state.uuid or self._target
                 self.state = replace(self.state, up=False, reading=None, problem=f"GPU {name} is down: {error}")
             except Exception as error:
                 self.state = replace(self.state, up=None, reading=None, problem=str(error))
             self._rest()
 
-    def _poll(self, device: nvml.Device) -> None:
+    def _poll(self, device: Device) -> None:
         self.state = replace(self.state, index=device.index, uuid=device.uuid, name=device.name)
         with device.xids() as new_xids:
             if new_xids and math.isnan(self.state.hardware_xids):
@@ -78,9 +89,9 @@ class _GpuThread:
 
 
 class Poller:
-    """Keeps a thread on each of the engine's GPUs, or on every GPU until those are known."""
+    """Keeps a thread on each GPU that `wanted` gives: on every GPU while it gives no UUID, and on none for None."""
 
-    def __init__(self, wanted: Callable[[], frozenset[str]], interval: float) -> None:
+    def __init__(self, wanted: Callable[[], frozenset[str] | None], interval: float) -> None:
         self._wanted, self._interval = wanted, interval
         self._patience = max(3 * interval, MIN_PATIENCE)
         self._threads: dict[int | str, _GpuThread] = {}
@@ -98,19 +109,15 @@ class Poller:
         for thread in self._threads.values():
             thread.stopped.set()
 
-    def states(self) -> list[GpuState]:
+    def report(self) -> Report:
         """Each GPU's state, without the readings that have gone stale."""
-        return [
+        gpus = [
             replace(thread.state, up=None, reading=None, problem=hang)
             if (hang := self._hang(thread.heard_at))
             else thread.state
             for thread in self._threads.values()
         ]
-
-    @property
-    def problem(self) -> str | None:
-        """Why the GPUs cannot be listed."""
-        return self._hang(self._heard_at) or self._problem
+        return Report(time.monotonic(), self._hang(self._heard_at) or self._problem, gpus)
 
     def _hang(self, heard_at: float) -> str | None:
         if time.monotonic() - heard_at <= self._patience:
@@ -118,16 +125,14 @@ class Poller:
         return f"an NVML call has not returned within {self._patience:g} s; check the driver with nvidia-smi"
 
     def _run(self) -> None:
-        known: frozenset[str] = frozenset()
         rounds = 0
         while not self._stopped.is_set():
             try:
-                # The engine's GPUs stay known while it restarts, so that a neighbour's faults never show as its own.
-                known = self._wanted() or known
-                if known:
-                    self._follow(sorted(known))
+                wanted = self._wanted()
+                if wanted is None or wanted:
+                    self._follow(sorted(wanted or ()))
                 elif not self._threads or rounds % _RECOUNT_EVERY == 0:
-                    self._follow(range(nvml.device_count()))
+                    self._follow(range(device_count()))
                 self._problem = None
             except Exception as error:
                 self._problem = str(error)

@@ -11,12 +11,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from moescope.exchange.folder import Folder
 from moescope.exchange.tuning import TuningUpdate
 from moescope.hook.engines import stand_aside
 from moescope.hook.engines.sglang import seams
 from moescope.hook.engines.sglang.checks import announce_server
 from moescope.hook.engines.sglang.hook import SglangHook
 from moescope.hook.engines.sglang.layers import find_layers
+from moescope.hook.gpu_reader import start_gpu_reader
 from moescope.hook.seams import Seam, missing
 
 log = logging.getLogger("moescope")
@@ -29,6 +31,7 @@ _absent: dict[str, str] = {}  # why this release cannot have a part
 
 
 def install() -> None:
+    start_gpu_reader(Folder.at())
     announce_server()
     # Checking a seam imports it. The launcher must not do that before it has read its arguments, and it spawns the
     # schedulers, which load plugins again.

@@ -6,12 +6,14 @@ import logging
 import sys
 from typing import Any
 
+from moescope.exchange.folder import Folder
 from moescope.hook.engines import stand_aside
 from moescope.hook.engines.vllm import seams
 from moescope.hook.engines.vllm.checks import announce_server
 from moescope.hook.engines.vllm.hook import VllmHook
 from moescope.hook.engines.vllm.layers import find_layers
 from moescope.hook.engines.vllm.steering import carry_updates
+from moescope.hook.gpu_reader import start_gpu_reader
 from moescope.hook.override import Method, call_after, intercept
 
 log = logging.getLogger("moescope")
@@ -19,6 +21,7 @@ log = logging.getLogger("moescope")
 
 def install() -> None:
     """Runs in each of vLLM's processes. In a worker, that is while the wrapper makes it, before `init_device`."""
+    start_gpu_reader(Folder.at())
     if why := seams.lacking(seams.INIT_DEVICE):
         _stand_aside(why)
         return
