@@ -21,12 +21,12 @@ from moescope.health.checks.locate import noise_between
 from moescope.hook.engines.transformers.checking import CHECKING
 from moescope.hook.engines.transformers.layers import RoutedStack, find_layers
 from moescope.hook.recording.sketch import sketch, sketch_logits
+from moescope.offline.loss import token_losses
 from moescope.offline.taps import tapped
 from moescope.routing.check import OUTPUT_WIDTH, Check, Sketches
 from moescope.routing.check_input import CheckInput
 
 _REPEATED_TOKENS = 96  # The repeat is shorter, so that kernels round it otherwise, as they would in another batch.
-_LOSS_ROWS = 32  # at a time, in float32
 
 
 @dataclass
@@ -73,11 +73,8 @@ def run_check(model: nn.Module, tokenizer: Any, *, whole: bool = True) -> Check:
         with _sketching(stack, len(given.prompt)) as sketches:
             output = runner(input_ids=prompt, use_cache=whole)
         if whole:
-            parts = zip(output.logits[0, :-1].split(_LOSS_ROWS), prompt[0, 1:].split(_LOSS_ROWS), strict=True)
-            losses = [
-                nn.functional.cross_entropy(rows.float(), ids.to(rows.device), reduction="none") for rows, ids in parts
-            ]
-            loss, generated = torch.cat(losses).cpu().numpy(), _generate(runner, output, len(given.answer))
+            loss = token_losses(output.logits[0, :-1], prompt[0, 1:]).numpy()
+            generated = _generate(runner, output, len(given.answer))
     import transformers
 
     engine, precision = f"transformers {transformers.__version__}", _precision(runner)

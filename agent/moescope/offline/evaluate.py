@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +13,11 @@ from torch import Tensor, nn
 
 from moescope.errors import MoescopeError
 from moescope.hook.engines.transformers.layers import find_layers
-from moescope.hook.engines.transformers.steering import TransformersSteering, choice
+from moescope.hook.engines.transformers.steering import TransformersSteering
 from moescope.hook.recording.entropy import token_entropy
 from moescope.hook.steering.router import by_expert
 from moescope.hook.steering.shadow import ShadowRouter
+from moescope.offline.taps import tapped
 from moescope.routing.measures import elbi
 from moescope.routing.steps import Array
 from moescope.routing.tuning import Forecast, Tuning
@@ -44,7 +43,7 @@ class Evaluator:
         self._runner: Any = model
         self._stack = find_layers(model)
         self.model = self._stack.model
-        if not all(layer.probe for layer in self._stack.layers):
+        if not all(layer.probe and layer.visible for layer in self._stack.layers):
             raise MoescopeError(f"cannot evaluate {type(model).__name__}: its routers' logits are out of reach")
         self._steering = TransformersSteering(self._stack)
 
@@ -52,26 +51,26 @@ class Evaluator:
         self._steering.remove()
 
     def run(self, tuning: Tuning, prompt: Sequence[int]) -> Run:
-        seen: dict[int, tuple[Tensor, Tensor]] = {}
+        logits: dict[int, Tensor] = {}
+        counts: dict[int, Tensor] = {}
 
-        def keep(row: int, position: int, _: nn.Module, args: Any, outputs: Any) -> None:
-            logits = outputs[position].flatten(end_dim=-2).float().cpu()
-            ids = choice(self._stack.layers[row], outputs)[1].flatten().cpu()
-            seen[row] = logits, by_expert(torch.ones_like(ids), ids, self.model.experts)
+        def keep_counts(row: int, ids: Tensor) -> None:
+            ids = ids.flatten().cpu()
+            counts[row] = by_expert(torch.ones_like(ids), ids, self.model.experts)
+
+        def keep_logits(row: int, values: Tensor) -> None:
+            logits[row] = values.float().cpu()
 
         try:
             self._steering.prepare(tuning)()
         except ValueError as error:
             raise MoescopeError(str(error)) from None
         inputs = torch.tensor([prompt], device=self._runner.device)
-        with torch.no_grad(), ExitStack() as hooks:
-            for row, layer in enumerate(self._stack.layers):
-                if layer.router and layer.probe:
-                    hooks.enter_context(layer.router.register_forward_hook(partial(keep, row, layer.probe.position)))
+        with torch.no_grad(), tapped(self._stack, keep_counts, keep_logits):
             predicted = self._runner(inputs, use_cache=False).logits[0, :-1].float().log_softmax(-1)
         losses = -predicted.gather(1, inputs[0, 1:, None].to(predicted.device))[:, 0]
-        logits, counts = (torch.stack([seen[row][part] for row in sorted(seen)]) for part in (0, 1))
-        return Run(predicted, losses, logits, counts.numpy())
+        all_logits, all_counts = (torch.stack([kept[row] for row in sorted(kept)]) for kept in (logits, counts))
+        return Run(predicted, losses, all_logits, all_counts.numpy())
 
     def forecast(self, candidates: Sequence[Tuning], logits: Tensor) -> Forecast:
         """The shadow router's forecast on unsteered `logits` [L, T, E]."""
