@@ -25,10 +25,10 @@ def test_tokens_keep_their_experts_in_other_traffic_and_lose_them_in_another_mod
 def test_a_fault_is_not_learned_however_long_it_lasts():
     table = TokenTable(LAYERS, 8)
     agreement(table, PROSE)
-    faulty = ROUTER.traffic(20_000).ids
-    stream = ROUTER.traffic(20_000).routed(faulty)
-    assert agreement(table, stream) < 0.6
-    assert agreement(table, stream) < 0.6
+    stream = ROUTER.traffic(20_000)
+    stream = stream.routed((stream.ids + 1) % 32)
+    assert agreement(table, stream) < 0.5
+    assert agreement(table, stream) < 0.5
 
 
 def test_nothing_is_noted_without_learning_or_from_rows_without_a_route():
