@@ -14,6 +14,7 @@ from typing import Any
 from moescope.exchange.folder import Folder
 from moescope.exchange.tuning import TuningUpdate
 from moescope.hook.engines import stand_aside
+from moescope.hook.engines.loading import sample_loads
 from moescope.hook.engines.sglang import seams
 from moescope.hook.engines.sglang.checks import announce_server
 from moescope.hook.engines.sglang.hook import SglangHook
@@ -67,14 +68,23 @@ def _initialize(original: Original, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _new_model(original: Original, *args: Any, **kwargs: Any) -> Any:
+    model = original(*args, **kwargs)
+    sample_loads(model, seams.NEW_MODEL.target.argument("model_config", args, kwargs))
+    return model
+
+
 def _forward(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Warm-up passes and graph captures do not come through here."""
     if _hook is None or args[0] is not _hook.runner:
         return original(*args, **kwargs)
-    step = _hook.begin(seams.FORWARD.target.argument("forward_batch", args, kwargs))
-    output = original(*args, **kwargs)
-    if step:
-        _hook.end(*step)
+    begun = _hook.begin(seams.FORWARD.target.argument("forward_batch", args, kwargs))
+    try:
+        output = original(*args, **kwargs)
+    except BaseException:
+        _hook.recorder.leave(timed=False)
+        raise
+    _hook.end(*begun)
     return output
 
 
@@ -205,6 +215,7 @@ def _generate(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 WRAPPERS: dict[Seam, Original] = {
     seams.INITIALIZE: _initialize,
+    seams.NEW_MODEL: _new_model,
     seams.FORWARD: _forward,
     seams.FILL: _fill_graph_inputs,
     seams.SELECT: _select_experts,

@@ -12,6 +12,7 @@ from moescope.hook.engines.vllm import seams
 from moescope.hook.engines.vllm.checks import announce_server
 from moescope.hook.engines.vllm.hook import VllmHook
 from moescope.hook.engines.vllm.layers import find_layers
+from moescope.hook.engines.vllm.loading import sample_new_models
 from moescope.hook.engines.vllm.steering import carry_updates
 from moescope.hook.gpu_reader import start_gpu_reader
 from moescope.hook.override import Method, call_after, intercept
@@ -37,6 +38,7 @@ def _follow_loading(wrapper: Any, *_: Any, **__: Any) -> None:
         return
     try:
         intercept(wrapper.worker, seams.LOAD.target.name, _load_then_hook)
+        sample_new_models()
     except Exception as error:
         _stand_aside(f"its worker is not as expected ({error!r})")
 
