@@ -20,7 +20,7 @@ TIMEOUT_SECONDS = 120  # Prometheus' own limit on a query
 
 
 def prometheus_load(
-    url: str, over: str, labels: dict[str, str], allow_partial: bool
+    url: str, over: str, labels: dict[str, str], allow_partial: bool = False
 ) -> tuple[tuple[int, ...], Array, list[str]]:
     """The layer numbers, the routes [L, E] in the last `over` of the agents that have `labels`, and any notes."""
     if not re.fullmatch(r"([0-9]+(ms|[smhdwy]))+", over):
