@@ -7,9 +7,30 @@ from moescope.errors import MoescopeError
 from moescope.routing.actions import ACTIONS, ROUTER_ACTIONS, check_range
 
 MAX_TTL_SECONDS = 30 * 86400
+MAX_WAIT_SECONDS = 3600
+LEASE_SECONDS = 15  # by default: long enough for an agent that is briefly starved of CPU
+_MAX_LETTERS = 500  # of an author's name and reason, which every journal entry repeats
 
 # A job is "sampling" during a dry run, "pending" until every rank has the change, and then "measuring" its effect.
 JobState = Literal["sampling", "pending", "measuring", "done", "failed"]
+
+
+@dataclass(frozen=True)
+class Author:
+    """Who asks for a change, by their own word, and why."""
+
+    by: str = ""
+    reason: str = ""
+
+    def check(self) -> None:
+        if not all(text.isprintable() and len(text) <= _MAX_LETTERS for text in (self.by, self.reason)):
+            raise MoescopeError(f"--reason must be one line of at most {_MAX_LETTERS} characters")
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.by and f"by {self.by}", self.reason)))
+
+
+NOBODY = Author()  # for the config and the controller
 
 
 @dataclass(frozen=True)
@@ -92,6 +113,8 @@ class JournalEntry:
     source: str  # "manual", "automatic" or "config"
     outcome: str
     text: str
+    by: str = ""  # of a person's change
+    reason: str = ""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
@@ -27,6 +28,15 @@ ModelLabel = Annotated[str | None, typer.Option("--model", help="The model, wher
 EngineLabel = Annotated[str | None, typer.Option("--engine", help="The engine, where the agent watches several.")]
 
 
+def shared_token() -> str | None:
+    """From MOESCOPE_TOKEN, or from the file that MOESCOPE_TOKEN_FILE names if this user can read it."""
+    token = os.environ.get("MOESCOPE_TOKEN", "")
+    if not token and (path := os.environ.get("MOESCOPE_TOKEN_FILE")):
+        with suppress(OSError, UnicodeDecodeError):
+            token = Path(os.path.expanduser(path)).read_text("ascii")
+    return token.strip() or None
+
+
 @dataclass
 class Client:
     url: str
@@ -38,7 +48,7 @@ class Client:
     def find(cls, dir: Path | None, url: str | None, model: str | None = None, engine: str | None = None) -> Client:
         """The agent at `url`, else the one that watches the folder, else the one at the default address."""
         folder = Folder.at(dir)
-        address, token = read_notice(folder, ADDRESS), os.environ.get("MOESCOPE_TOKEN")
+        address, token = read_notice(folder, ADDRESS), shared_token()
         if url is None and address is None and (dir or os.environ.get("MOESCOPE_DIR")):
             raise MoescopeError(f"no agent watches {folder.root}; start one with `moescope agent --dir {folder.root}`")
         refusal = "the agent refused the token; run as its user with --dir, or set MOESCOPE_TOKEN"

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from moescope.api.control import NOBODY, Author
 from moescope.errors import MoescopeError
 from moescope.exchange.frames import BadFrame, read_frame, write_frame
 from moescope.health.verdict import numbers
@@ -34,6 +35,8 @@ class Change:
     applied: bool = False  # the engine has taken it up
     moved: float = math.nan  # the share of routing weight, as last predicted
     error: str = ""  # why it is no longer wanted
+    author: Author = NOBODY
+    on_trial: bool = False  # the fleet may yet undo it, so the changes that it covers are kept
 
     @classmethod
     def of(cls, action: str, source: str, value: Array | float, model: Model, rows: Array | None = None) -> Self:
@@ -57,7 +60,8 @@ class Change:
     def replaces(self, earlier: "Change") -> bool:
         """Whether a person's change covers the earlier one for as long as that would last."""
         same = self.source == "manual" and earlier.source != "config" and self.action == earlier.action
-        return same and self.expires >= earlier.expires and set(self.tuning.layers) >= set(earlier.tuning.layers)
+        covers = self.expires >= earlier.expires and set(self.tuning.layers) >= set(earlier.tuning.layers)
+        return same and covers and not self.on_trial
 
 
 def combined(changes: Iterable[Change], model: Model) -> Tuning:
@@ -130,7 +134,8 @@ class ChangeSet:
             rows.append([change.action, change.source, fields, change.text, until, change.applied])
             arrays.update(named)
         try:
-            write_frame(self.path, {"changes": rows, "digests": list(self.digests.items())}, arrays)
+            authors = [vars(change.author) for change in self.all]
+            write_frame(self.path, {"changes": rows, "digests": list(self.digests.items()), "authors": authors}, arrays)
             self._saved = set(self.all)
         except OSError:
             if not self._saved.issubset(self.all):
@@ -145,4 +150,6 @@ class ChangeSet:
         for at, (action, source, fields, text, until, applied) in enumerate(header["changes"]):
             expires = math.inf if until is None else time.monotonic() + until - time.time()
             changes.append(Change(action, source, Tuning.unpacked(fields, arrays, f"{at}."), text, expires, applied))
+        for change, author in zip(changes, header.get("authors", ()), strict=False):  # Earlier releases name none.
+            change.author = Author(**author)
         self.all, self.digests = changes, dict(header["digests"])

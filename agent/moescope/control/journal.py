@@ -9,7 +9,7 @@ from collections import Counter, deque
 from contextlib import suppress
 from pathlib import Path
 
-from moescope.api.control import JournalEntry
+from moescope.api.control import Author, JournalEntry
 from moescope.atomic import replacing
 
 VERSION = 1
@@ -20,7 +20,8 @@ log = logging.getLogger("moescope")
 
 
 def _line(entry: JournalEntry) -> bytes:
-    return json.dumps({"version": VERSION} | vars(entry)).encode() + b"\n"
+    fields = {name: value for name, value in vars(entry).items() if value or name not in ("by", "reason")}
+    return json.dumps({"version": VERSION} | fields).encode() + b"\n"
 
 
 class Journal:
@@ -40,12 +41,22 @@ class Journal:
         """One engine's entries, the newest first."""
         return [entry for entry in reversed(self._entries) if (entry.model, entry.engine) == labels]
 
-    def write(self, labels: tuple[str, ...], action: str, source: str, outcome: str, text: str) -> None:
-        entry = JournalEntry(time.time(), action, source, outcome, text, model=labels[0], engine=labels[1])
+    def write(self, labels: tuple[str, ...], action: str, source: str, outcome: str, text: str, author: Author) -> None:
+        entry = JournalEntry(
+            time.time(), action, source, outcome, text, model=labels[0], engine=labels[1], **vars(author)
+        )
         self._entries.append(entry)
         self.counts[*labels, action, outcome] += 1
         level = logging.WARNING if outcome in ("failed", "rolled_back") else logging.INFO
-        log.log(level, "%r: %s %s %s: %r", entry.model, source, action, outcome, text)
+        log.log(
+            level,
+            "%r: %s %s %s: %r",
+            entry.model,
+            source,
+            action,
+            outcome,
+            f"{text} ({author})" if str(author) else text,
+        )
         try:
             if self._appended >= KEPT:
                 self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from functools import partial
 
-from moescope.api.control import EngineControl, Recommendation, Request
+from moescope.api.control import NOBODY, Author, EngineControl, Recommendation, Request
 from moescope.control import status
 from moescope.control.advice import advice, needed_actions
 from moescope.control.automatic import Controller, allowed
@@ -46,7 +46,7 @@ class EngineLoop:
         busy = any(job.state in ("sampling", "measuring") for job in self._changing)
         self.controller.tick(now, frozen=frozen, may_start=not busy)
 
-    def start(self, request: Request) -> Job:
+    def start(self, request: Request, author: Author) -> Job:
         """A dry run disturbs no other job."""
         if not request.dry_run:
             for job in self._changing:
@@ -54,7 +54,7 @@ class EngineLoop:
         if request.reset:  # Without the rest, the controller would undo it at once.
             self.controller.cancel()
             self.controller.rest(self.reconciler.settings().controller.review_seconds)
-        job = Job(partial(carry_out, request, self.reconciler))
+        job = Job(partial(carry_out, request, self.reconciler, author))
         if request.dry_run:
             self._dry_runs.append(job)
         else:
@@ -77,11 +77,11 @@ class ControlLoop:
         self._loops: dict[EngineKey, EngineLoop] = {}
         self._jobs: deque[Job] = deque()
         self._flag = monitor.folder.agent / "frozen"
-        self._frozen = os.path.exists(self._flag)
+        self.frozen_by_hand = os.path.exists(self._flag)
 
     @property
     def frozen(self) -> bool:
-        return self._frozen or self.monitor.settings().controller.frozen
+        return self.frozen_by_hand or self.monitor.settings().controller.frozen
 
     def of(self, engine: Engine) -> EngineLoop:
         if engine.key not in self._loops:
@@ -106,10 +106,10 @@ class ControlLoop:
             loop.cancel("the agent is stopping")
             loop.reconciler.drop(loop.reconciler.changes.of("automatic"), "lapsed", "the agent stopped")
 
-    def submit(self, engine: Engine, request: Request) -> Job:
+    def submit(self, engine: Engine, request: Request, author: Author = NOBODY) -> Job:
         loop = self.of(engine)
         check_request(request, loop.reconciler)
-        self._jobs.append(job := loop.start(request))
+        self._jobs.append(job := loop.start(request, author))
         if len(self._jobs) > _REMEMBERED_JOBS:
             self._jobs.popleft().cancel("too many later requests are waiting")
         return job
@@ -120,14 +120,15 @@ class ControlLoop:
                 return job
         raise MoescopeError("the agent does not know this request, perhaps after a restart; see `rebalance --status`")
 
-    def freeze(self, frozen: bool) -> None:
+    def freeze(self, frozen: bool, author: Author = NOBODY) -> None:
         """Changes that have been verified stay in force. It outlasts a restart of the agent."""
         if not frozen and self.monitor.settings().controller.frozen:
             raise MoescopeError("the config has `controller.frozen`; change it there")
-        if frozen != self._frozen:
-            self._frozen = frozen
+        if frozen != self.frozen_by_hand:
+            self.frozen_by_hand = frozen
             for loop in self._loops.values():
-                loop.reconciler.note("freeze", "manual", "noted", f"automation {'frozen' if frozen else 'unfrozen'}")
+                text = f"automation {'frozen' if frozen else 'unfrozen'}"
+                loop.reconciler.note("freeze", "manual", "noted", text, author)
         try:
             self._flag.touch() if frozen else self._flag.unlink(missing_ok=True)
         except OSError as error:

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from moescope.api.control import Request
+from moescope.api.control import Author, Request
 from moescope.control.advice import cautions
 from moescope.control.changes import Change, combined
 from moescope.control.jobs import SAMPLE_SECONDS, Job, Waiting, apply, dry_run, measure, signals, try_biases
@@ -18,7 +18,7 @@ from moescope.routing.steps import Array
 from moescope.routing.tuning import Tuning, layer_rows
 from moescope_rebalance import bias, temperature
 
-_MEASURE_SECONDS = (3.0, 8.0)  # until any tokens will do, and until none
+MEASURE_SECONDS = (3.0, 8.0)  # until any tokens will do, and until none
 
 
 def check_request(request: Request, reconciler: Reconciler) -> None:
@@ -38,11 +38,9 @@ def check_request(request: Request, reconciler: Reconciler) -> None:
             raise MoescopeError(f"cache size must be from 1 to {most}, not {request.cache_size}{hint}")
 
 
-def carry_out(request: Request, reconciler: Reconciler, job: Job) -> Waiting[None]:
-    if request.reset:
-        yield from _reset(reconciler, job)
-        return
-    model, limits, asked = reconciler.engine.model, reconciler.settings().controller, time.monotonic()
+def changes_for(request: Request, reconciler: Reconciler, author: Author) -> Waiting[list[Change]]:
+    """Fits what the request leaves open."""
+    model, limits = reconciler.engine.model, reconciler.settings().controller
     rows = layer_rows(request.layers, model)
     values = {action: getattr(request, action) for action in request.actions}
     if request.tau == "auto":
@@ -53,6 +51,18 @@ def carry_out(request: Request, reconciler: Reconciler, job: Job) -> Waiting[Non
         tried, forecast = yield from try_biases(reconciler, limits.sample_tokens, SAMPLE_SECONDS, request.bias)
         values["bias"] = bias.evenest(tried, forecast)
     changes = [Change.of(action, "manual", value, model, rows) for action, value in values.items()]
+    for change in changes:
+        change.author = author
+    return changes
+
+
+def carry_out(request: Request, reconciler: Reconciler, author: Author, job: Job) -> Waiting[None]:
+    if request.reset:
+        yield from _reset(reconciler, author, job)
+        return
+    limits, asked = reconciler.settings().controller, time.monotonic()
+    rows = layer_rows(request.layers, reconciler.engine.model)
+    changes = yield from changes_for(request, reconciler, author)
     for change in changes:
         change.expires = asked + (request.ttl or math.inf)
     what = " and ".join(change.text for change in changes)
@@ -66,7 +76,7 @@ def carry_out(request: Request, reconciler: Reconciler, job: Job) -> Waiting[Non
     lapse = f" It lapses after {request.ttl:g} s." if request.ttl else ""
     job.lines += [f"In force: {what}. {_acknowledged(reconciler)}{lapse}", *cautions(request, reconciler.engine)]
     if not reconciler.wanted.paused and request.actions != ["paused"]:
-        after = yield from measure(reconciler, limits.verify_tokens, *_MEASURE_SECONDS)
+        after = yield from measure(reconciler, limits.verify_tokens, *MEASURE_SECONDS)
         if (fewest := min(before.tokens.max(), after.tokens.max())) < limits.verify_tokens:
             job.lines.append(
                 f"{fewest:,.0f} tokens are too few to compare ELBI: a few tokens of one request always look uneven. "
@@ -75,7 +85,7 @@ def carry_out(request: Request, reconciler: Reconciler, job: Job) -> Waiting[Non
         job.figures = {"before": signals(before, rows), "after": signals(after, rows)}
 
 
-def _reset(reconciler: Reconciler, job: Job) -> Waiting[None]:
+def _reset(reconciler: Reconciler, author: Author, job: Job) -> Waiting[None]:
     changes, channel = reconciler.changes, reconciler.channel
     reconciler.drop([*changes.of("manual"), *changes.of("automatic")], why="it was reset")
     if reconciler.write_error:
@@ -85,7 +95,8 @@ def _reset(reconciler: Reconciler, job: Job) -> Waiting[None]:
             raise MoescopeError(f"the engine stays as it is: {channel.unreachable}")
         job.lines.append(f"No change is stored any more. Nothing was sent: {channel.unreachable}.")
         return
-    yield from apply(reconciler, [Change("reset", "manual", Tuning(), "all manual and automatic changes undone")])
+    reset = Change("reset", "manual", Tuning(), "all manual and automatic changes undone", author=author)
+    yield from apply(reconciler, [reset])
     kept = " and ".join(change.text for change in changes.of("config"))
     job.lines.append(
         f"Reset: {f'only the config has {kept}' if kept else 'all is neutral'}. {_acknowledged(reconciler)}"

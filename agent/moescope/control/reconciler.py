@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from moescope.api.control import NOBODY, Author
 from moescope.control.changes import Change, ChangeSet, combined
 from moescope.control.channel import Channel
 from moescope.control.journal import Journal
@@ -43,8 +44,8 @@ class Reconciler:
         """Some rank has yet to take up the wanted tuning."""
         return bool(self.channel.lagging(self.wanted.digest))
 
-    def note(self, action: str, source: str, outcome: str, text: str) -> None:
-        self._journal.write(self.engine.labels, action, source, outcome, text)
+    def note(self, action: str, source: str, outcome: str, text: str, author: Author = NOBODY) -> None:
+        self._journal.write(self.engine.labels, action, source, outcome, text, author)
 
     def add(self, *changes: Change) -> None:
         """If they cannot be stored and sent, the config's stay pending, and for others it raises MoescopeError."""
@@ -63,7 +64,7 @@ class Reconciler:
             self.changes.all.remove(change)
             change.error = why
             if outcome:
-                self.note(change.action, change.source, outcome, f"{change.text}: {why}")
+                self.note(change.action, change.source, outcome, f"{change.text}: {why}", change.author)
         if gone:
             self.commit()
 
@@ -136,7 +137,7 @@ class Reconciler:
         self.settled = not self.pending or now - self._unapplied_at > _IDLE_SECONDS
         if self.settled and (fresh := self.changes.mark_applied()):
             for change in fresh:
-                self.note(change.action, change.source, "applied", change.text)
+                self.note(change.action, change.source, "applied", change.text, change.author)
             self.commit(news=False)
 
     def _write(self, write: Callable[[], None]) -> None:

@@ -22,15 +22,15 @@ T = TypeVar("T")
 K = TypeVar("K")
 
 
+class NoAnswer(MoescopeError):
+    """Nothing came back that an agent with the token has made."""
+
+
 class Peer:
     def __init__(self, url: str, token: str) -> None:
         self.url = url
         self._token = token
         self._challenge = ""  # from its latest answer
-
-    @property
-    def address(self) -> str:
-        return self.url.removeprefix("http://")
 
     def call(
         self,
@@ -65,10 +65,10 @@ class Peer:
         try:
             answer = send(method, f"{self.url}{path}?{query}", f"{SCHEME} {asked}", timeout, body, wanted=is_proved)
         except ConnectionError as error:
-            raise MoescopeError(f"it does not answer ({error})") from None
+            raise NoAnswer(f"it does not answer ({error})") from None
         proof = Proof.parse(answer.headers.get(ANSWER_HEADER, ""))
         if not (is_proved(answer.status, answer.headers) and proof.covers(answer.data)):
-            raise MoescopeError(_UNPROVED)
+            raise NoAnswer(_UNPROVED)
         self._challenge = proof.challenge
         return answer.status, answer.data
 

@@ -22,6 +22,7 @@ from moescope.control.loop import ControlLoop
 from moescope.errors import MoescopeError
 from moescope.exchange.presence import Presence
 from moescope.exchange.users import UntrustedOwner
+from moescope.fleet.fleet import Fleet
 from moescope.monitor.monitor import Monitor
 from moescope.settings.live import LiveSettings
 
@@ -47,7 +48,8 @@ class Agent:
             self._note("folder", error)
         self.monitor = Monitor(settings().folder, settings)
         self.control = ControlLoop(self.monitor)
-        self.gpus = GpuCollector(self.monitor.gpus)
+        self.fleet = Fleet(self.control, settings, url, self.local_token)
+        self.gpus = GpuCollector(self.monitor.gpus, settings().folder)
         self.scrape = Scrape(
             [
                 RoutingCollector(self.monitor),
@@ -87,6 +89,7 @@ class Agent:
         self._thread.join()
         self.gpus.stop()
         with self.monitor.lock:
+            self._guarded("fleet", self.fleet.close)
             self._guarded("controller", self.control.close)
             self._guarded("monitor", self.monitor.close)
         self._presence.close()
@@ -99,6 +102,7 @@ class Agent:
         with self.monitor.lock:
             now = self.ticked = time.monotonic()
             self._guarded("monitor", lambda: self.monitor.tick(now))
+            self._guarded("fleet", lambda: self.fleet.tick(now))
             self._guarded("controller", lambda: self.control.tick(now))
 
     def _run(self) -> None:

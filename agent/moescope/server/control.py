@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-import json
 from typing import Annotated, Any
 
-from fastapi import APIRouter
-from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter
+from fastapi import APIRouter, Depends
+from pydantic import BaseModel, ConfigDict
 
-from moescope.api.control import ControlStatus, JobStatus, Request
+from moescope.api.control import Author, ControlStatus, JobStatus, Request
 from moescope.control.changes import combined
 from moescope.control.status import biases_in_force
 from moescope.errors import MoescopeError
 from moescope.formats.bias import bias_document
 from moescope.server.agent import Agent
+from moescope.server.bodies import as_json
 
-# pydantic builds a strict dataclass from JSON text, but not from the dictionary that FastAPI has made of the text.
-_REQUEST = TypeAdapter(Request)
-RequestBody = Annotated[Request, BeforeValidator(lambda body: _REQUEST.validate_json(json.dumps(body, default=str)))]
+RequestBody = Annotated[Request, as_json(Request)]
+
+
+def _author(by: str = "", reason: str = "") -> Author:
+    """In the query, where an agent of an earlier release ignores it."""
+    author = Author(by, reason)
+    author.check()
+    return author
+
+
+Asker = Annotated[Author, Depends(_author)]
 
 
 class Freeze(BaseModel):
@@ -38,10 +46,10 @@ def router(agent: Agent) -> APIRouter:
             return ControlStatus(control.frozen, [control.describe(each) for each in engines])
 
     @routes.post("/actions")
-    def act(request: RequestBody, model: str | None = None, engine: str | None = None) -> JobStatus:
+    def act(request: RequestBody, author: Asker, model: str | None = None, engine: str | None = None) -> JobStatus:
         """Starts a change or a dry run. It has taken effect only once its `state` is "measuring" or "done"."""
         with monitor.lock:
-            return control.submit(monitor.find(model, engine), request).status()
+            return control.submit(monitor.find(model, engine), request, author).status()
 
     @routes.get("/actions/{id}")
     def progress(id: str) -> JobStatus:
@@ -50,10 +58,10 @@ def router(agent: Agent) -> APIRouter:
             return control.job(id).status()
 
     @routes.put("/freeze")
-    def freeze(body: Freeze) -> Freeze:
+    def freeze(body: Freeze, author: Asker) -> Freeze:
         """Stops or restarts all automation, for every engine of this agent."""
         with monitor.lock:
-            control.freeze(body.frozen)
+            control.freeze(body.frozen, author)
         return body
 
     @routes.get("/bias")

@@ -26,6 +26,7 @@ def serving(settings: LiveSettings, fault: Fault | None = None) -> Iterator[Agen
         try:
             with answering(create_app(agent, fault), listener):
                 yield agent
+                agent.fleet.cancel_commands()  # While it still answers, since it is one of their pods.
         finally:
             agent.stop()
 

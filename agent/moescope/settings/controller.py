@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from moescope.api.control import LEASE_SECONDS
 from moescope.routing.actions import BIAS, CAPACITY_FACTOR, TAU
 from moescope.settings.files import UserPath
 
@@ -22,7 +23,9 @@ class ControllerSettings(BaseModel):
     review_seconds: float = Field(
         300, ge=1, le=86400, description="Wait before another try at an action that failed or had nothing to gain."
     )
-    lease_seconds: float = Field(15, ge=2, le=3600, description="How long an automatic change outlives the agent.")
+    lease_seconds: float = Field(
+        LEASE_SECONDS, ge=2, le=3600, description="How long an automatic change, or one on trial, outlives its agent."
+    )
     sample_tokens: int = Field(512, ge=32, le=8192, description="Tokens that a dry run samples.")
     verify_tokens: int = Field(1024, ge=64, le=1 << 20, description="Tokens that an action's effect is measured on.")
 

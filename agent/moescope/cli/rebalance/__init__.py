@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import getpass
 import json
+import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -12,7 +14,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from moescope.api.control import ControlStatus, JobStatus, Request
+from moescope.api.control import MAX_WAIT_SECONDS, Author, ControlStatus, JobStatus, Request
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
 from moescope.cli.group import Group, new_app, run_app
 from moescope.cli.rebalance.text import figures_table, parse_duration, parse_layers, status_lines
@@ -51,6 +53,9 @@ def command(
     ttl: Annotated[str | None, Option(metavar="DURATION", help="Lapse after this long, such as 10m.")] = None,
     layers: Annotated[str | None, Option(metavar="LIST", help="Only these layers, such as 3,10-12.")] = None,
     force: Annotated[bool, _flag("--force", "Take another checkpoint's bias, or a tau that upsets routing.")] = False,
+    everywhere: Annotated[bool, _flag("--all", "In every pod of the model: one, checked, then waves.")] = False,
+    skip_unreachable: Annotated[bool, _flag("--skip-unreachable", "Let --all go on without some pods.")] = False,
+    reason: Annotated[str, Option(metavar="TEXT", help="Why, for the journal.", show_default=False)] = "",
     wait: Annotated[float, Option(metavar="SECONDS", help="How long to wait for the engine.")] = 15,
     as_json: Annotated[bool, _flag("--json", "Print JSON.")] = False,
     dir: Dir = None,
@@ -70,11 +75,24 @@ def command(
         raise MoescopeError("give --tau, --bias, --cache-size, --capacity-factor, --reset or --status; see --help")
     if dry_run and (save_bias or freeze is not None):
         raise MoescopeError("--dry-run does not go with --save-bias or --freeze")
-    if not 0 <= wait <= 3600:
-        raise MoescopeError(f"--wait must be from 0 to 3600 seconds, not {wait}")
+    if not 0 <= wait <= MAX_WAIT_SECONDS:
+        raise MoescopeError(f"--wait must be from 0 to {MAX_WAIT_SECONDS} seconds, not {wait}")
+    if everywhere and (status or save_bias or engine):
+        raise MoescopeError(
+            "--status, --save-bias and --engine are for one pod; `moescope status --all` lists them all"
+        )
+    if skip_unreachable and not everywhere:
+        raise MoescopeError("--skip-unreachable goes only with --all")
+    author, request = _author(reason), {}
     if changing:
         asked |= {"ttl": parse_duration(ttl), "layers": parse_layers(layers), "dry_run": dry_run, "force": force}
         request = _request(asked, load_bias)
+    if everywhere:
+        from moescope.api.fleet import Order
+        from moescope.cli.rebalance.fleet import change_all
+
+        order = Order(author, Request(**request) if changing else None, freeze, model, wait, skip_unreachable)
+        raise typer.Exit(PENDING if change_all(order, dir, url, as_json).state == "pending" else 0)
     client = Client.find(dir, url, model, engine)
 
     def say(line: str) -> None:
@@ -84,10 +102,10 @@ def command(
     answer: dict[str, Any] = {}
     pending = False
     if freeze is not None:
-        answer = client.call("PUT", "control/freeze", dict, {"frozen": freeze})
+        answer = client.call("PUT", "control/freeze", dict, {"frozen": freeze}, **vars(author))
         say("Frozen: the controller takes no action. Changes in force stay until --reset." if freeze else "Unfrozen.")
     if changing:
-        job = _follow(client, client.call("POST", "control/actions", JobStatus, request), wait, say)
+        job = _follow(client, client.call("POST", "control/actions", JobStatus, request, **vars(author)), wait, say)
         answer, pending = asdict(job), job.state != "done"
     if save_bias and not pending:
         from moescope.formats.bias import write_bias_file
@@ -103,6 +121,16 @@ def command(
         print(json.dumps(answer, indent=2))
     if pending:
         raise typer.Exit(PENDING)
+
+
+def _author(reason: str) -> Author:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        user = f"uid {os.getuid()}"
+    author = Author(printable(f"{user}@{os.uname().nodename}"), reason)
+    author.check()
+    return author
 
 
 def _temperature(text: str | None) -> float | str | None:

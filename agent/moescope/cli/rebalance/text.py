@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 
-from moescope.api.control import ControlStatus
+from moescope.api.control import Author, ControlStatus
 from moescope.errors import MoescopeError
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -17,6 +17,7 @@ _SIGNALS = {
     "budget": ("Budget for an automatic bias", ".1%"),
     "cache_miss": ("Cache misses", ".1%"),
     "dropped": ("Routes dropped", ".1%"),
+    "loss": ("Loss on the check, nats", ".3f"),
     "perplexity": ("Perplexity", ".4f"),
     "cost": ("Change in perplexity", "+.2%"),
     "error": ("Its standard error", ".2%"),
@@ -80,4 +81,5 @@ def status_lines(status: ControlStatus) -> Iterator[str]:
             yield f"  No {', '.join(name for name, own in engine.refusals.items() if own == why)}: {why}"
         for entry in reversed(engine.journal[:10]):
             when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.time))
-            yield f"  {when}  {entry.source:9}  {entry.outcome.replace('_', ' '):11}  {entry.text}"
+            author = f" ({Author(entry.by, entry.reason)})" if entry.by or entry.reason else ""
+            yield f"  {when}  {entry.source:9}  {entry.outcome.replace('_', ' '):11}  {entry.text}{author}"

@@ -1,0 +1,86 @@
+"""The routes that peers call, and those behind `rebalance --all` and `moescope status --all`."""
+
+from __future__ import annotations
+
+import time
+from typing import Annotated
+
+from fastapi import APIRouter
+
+from moescope.api.fleet import Card, Decisions, Order, Progress, Survey, TrialOrder, TrialStatus
+from moescope.errors import printable
+from moescope.fleet.decisions import on_our_clock
+from moescope.server.agent import Agent
+from moescope.server.bodies import as_json
+
+DecisionsBody = Annotated[Decisions, as_json(Decisions)]
+OrderBody = Annotated[Order, as_json(Order)]
+TrialBody = Annotated[TrialOrder, as_json(TrialOrder)]
+
+
+def router(agent: Agent) -> APIRouter:
+    routes = APIRouter(prefix="/fleet")
+    monitor, fleet = agent.monitor, agent.fleet
+
+    @routes.get("/card")
+    def card() -> Card:
+        """This agent and its engines, in brief."""
+        with monitor.lock:
+            return fleet.card()
+
+    @routes.post("/survey")
+    def survey() -> Survey:
+        """The card of this agent and of every peer. It asks them all, and so needs the token."""
+        return fleet.survey()
+
+    @routes.get("/decisions")
+    def decisions(model: str | None = None, engine: str | None = None) -> Decisions:
+        """What `rebalance --all` has set for this model, and still holds."""
+        with monitor.lock:
+            return Decisions(time.time(), fleet.of(monitor.find(model, engine)).log.decisions)
+
+    @routes.post("/decisions")
+    def decide(sent: DecisionsBody, model: str | None = None, engine: str | None = None) -> None:
+        """Carries out the decisions that are news, and hands them on to peers that ask."""
+        with monitor.lock:
+            fleet.of(monitor.find(model, engine)).take(on_our_clock(sent), from_command=True)
+
+    @routes.put("/trial")
+    def start_trial(order: TrialBody, model: str | None = None, engine: str | None = None) -> TrialStatus:
+        """Tries changes in this pod, on a lease."""
+        with monitor.lock:
+            return fleet.of(monitor.find(model, engine)).start_trial(order).status()
+
+    @routes.post("/trial/{id}")
+    def renew_trial(id: str, model: str | None = None, engine: str | None = None) -> TrialStatus:
+        """Renews the lease, and says how the changes are doing."""
+        with monitor.lock:
+            trial = fleet.of(monitor.find(model, engine)).trial(id)
+            trial.renew()
+            return trial.status()
+
+    @routes.delete("/trial/{id}")
+    def undo_trial(id: str, why: str = "it was undone", model: str | None = None, engine: str | None = None) -> None:
+        """Ends the changes, if they are on trial here."""
+        with monitor.lock:
+            fleet.of(monitor.find(model, engine)).undo_trial(printable(why), id)
+
+    @routes.post("/commands")
+    def start(order: OrderBody) -> Progress:
+        """Starts a `rebalance --all`. It goes on only while its progress is asked for."""
+        with monitor.lock:
+            return fleet.start(order).progress()
+
+    @routes.post("/commands/{id}")
+    def progress(id: str) -> Progress:
+        """How far it has come."""
+        with monitor.lock:
+            return fleet.command(id).progress()
+
+    @routes.delete("/commands/{id}")
+    def cancel(id: str) -> None:
+        """Undoes it, unless every pod has passed already."""
+        with monitor.lock:
+            fleet.command(id).cancel("it was interrupted")
+
+    return routes
