@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from alerts import agent, check, fleet, gpu, routing, spread
+from alerts import agent, check, fleet, gpu, rollout, routing, spread
 
 RULES = Path(__file__).with_name("rules")
 RUNBOOKS = "alerts/runbooks"
@@ -18,6 +18,7 @@ _COMPONENTS = {
     "agent": agent.rules,
     "gpu": gpu.rules,
     "fleet": fleet.rules,
+    "rollout": rollout.rules,
 }
 
 

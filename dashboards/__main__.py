@@ -6,10 +6,10 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from dashboards import experts, fleet, gpus
+from dashboards import experts, fleet, gpus, rollout
 
 JSON = Path(__file__).with_name("json")
-_PAGES = {"fleet": fleet.build, "experts": experts.build, "gpus": gpus.build}
+_PAGES = {"fleet": fleet.build, "experts": experts.build, "gpus": gpus.build, "rollout": rollout.build}
 
 
 def files() -> dict[str, str]:

@@ -1,0 +1,117 @@
+"""Compares a model's newest revision with the one before it. Prometheus remembers that one after its pods have gone."""
+
+from __future__ import annotations
+
+from alerts.promql import ENGINE_IN_POD, POD
+from alerts.rule import ACTIVE, MODEL, SERVING, Alert, Rule, active, record, run
+from alerts.thresholds import GAP_MINUTES
+from moescope.api.fleet import ABOUT_SPEED
+from moescope.health.harm import SUSPECT_NATS
+
+NEW_HOURS = 6  # for which a revision is compared; one that is still there after that has been accepted
+MEMORY_HOURS = 24  # for which a revision that has gone still counts as the one before
+# In the mean of layers, kinds of traffic differ by 0.06 nats, and doubled logits lower the entropy by 0.5 or more.
+ENTROPY_NATS = 0.2
+
+VALUE = "instance:moe_rollout_measure:value"
+BEFORE = "model:moe_rollout_measure:before"
+FAILING = "instance:moe_rollout:failing"
+_CHANGE = "instance:moe_rollout_measure:change"
+_SOUND = "revision:moe_rollout_measure:median"
+_STARTED = "revision:moe_rollout:started"
+_NEW = "revision:moe_rollout:new"
+
+_MODEL = ", ".join(MODEL)
+_REVISION = f"{_MODEL}, revision"
+_POD = f"{POD}, model"
+_DIFFERS = f'{ACTIVE}{{condition=~"revision_loss|revision_entropy"}}'
+_HARMED = f'moe_condition{{severity!="info", condition!~"{"|".join(ABOUT_SPEED)}"}} == 1'
+
+
+def rules() -> list[Rule]:
+    """Each reads those before it, so a pod that differs is left out before it can count as sound."""
+    return [*_revisions(), *_measures(), *_comparison(), _gate(), *_alerts()]
+
+
+def _revisions() -> list[Rule]:
+    running = f"group by ({_REVISION}) ({SERVING})"
+    return [
+        # It reads its own last value, and so keeps the time at which the revision began.
+        record(_STARTED, f"(last_over_time({_STARTED}[{GAP_MINUTES}m]) and {running})\nor {running} * time()"),
+        record(
+            _NEW,
+            f"{_STARTED} == on ({_MODEL}) group_left () max by ({_MODEL}) ({_STARTED})\n"
+            f"and {_STARTED} > time() - {NEW_HOURS * 3600}",
+        ),
+    ]
+
+
+def _measures() -> list[Rule]:
+    """A pod under a temperature is left out, as it is from the entropy that siblings are compared by."""
+    loss = f"max by ({_POD}) (moe_check_loss unless on ({ENGINE_IN_POD}) moe_router_temperature != 1)"
+    entropy = f"avg by ({_POD}) (instance:moe_router_entropy_nats:mean10m)"
+    return [
+        record(VALUE, expr) | {"labels": {"measure": name}} for name, expr in (("loss", loss), ("entropy", entropy))
+    ]
+
+
+def _comparison() -> list[Rule]:
+    sound, started = (f"last_over_time({series}[{MEMORY_HOURS}h])" for series in (_SOUND, _STARTED))
+    earlier = f"({started} < on ({_MODEL}) group_left () max by ({_MODEL}) ({_NEW}))"
+    return [
+        record(
+            BEFORE,
+            f"{sound}\nand topk by ({_MODEL}, measure) (1,\n"
+            f"  group by ({_REVISION}, measure) ({sound}) * on ({_REVISION}) group_left () {earlier}\n)",
+        ),
+        record(
+            _CHANGE,
+            f"({VALUE} and on ({_REVISION}) {_NEW})\n"
+            f"- on ({_MODEL}, measure) group_left () max by ({_MODEL}, measure) ({BEFORE})",
+        ),
+        active(f'{_CHANGE}{{measure="loss"}} >= {SUSPECT_NATS}', "revision_loss"),
+        active(f'abs({_CHANGE}{{measure="entropy"}}) > {ENTROPY_NATS}', "revision_entropy"),
+        record(
+            _SOUND,
+            f"quantile by ({_REVISION}, measure) (0.5,\n  {VALUE} unless on ({_POD}) ({_DIFFERS} or {_failing()})\n)",
+        ),
+    ]
+
+
+def _failing() -> str:
+    """A warning that other revisions have too, as all do in the `fixed` profile, is not this one's doing."""
+    revisions = f"count by ({_MODEL}, condition) (group by ({_REVISION}, condition) ({_HARMED}))"
+    return f'(({_HARMED} unless on ({_MODEL}, condition) {revisions} > 1) or moe_condition{{severity="critical"}} == 1)'
+
+
+def _gate() -> Rule:
+    """1 for a pod that should stop a rollout, and 0 for another. A pod that has not been judged has no value."""
+    judged = 'moe_condition{condition="router_collapse"} or moe_check_verdict{verdict=~"same|changed"} == 1'
+    return record(
+        FAILING,
+        f"group by ({_POD}) ({_DIFFERS} or {_failing()})\nor 0 * group by ({_POD}) ({judged} or {_CHANGE})",
+    )
+
+
+def _alerts() -> list[Rule]:
+    loss = Alert(
+        "MoeRevisionLoss",
+        "New revision is worse",
+        "On a known input the loss is higher than in the revision before. Roll back, unless that was meant.",
+        run("moescope check"),
+    )
+    entropy = Alert(
+        "MoeRevisionEntropy",
+        "New revision routes otherwise",
+        "Router entropy is far from that of the revision before. Roll back, unless that was meant.",
+    )
+    return [
+        _unless_reported(loss, "revision_loss", "model_suspect|model_broken"),
+        _unless_reported(entropy, "revision_entropy", "entropy_shift"),
+    ]
+
+
+def _unless_reported(alert: Alert, condition: str, own: str) -> Rule:
+    """Where the agent has compared with a peer and raised one of its `own` conditions, that one's alert is enough."""
+    reported = f'moe_condition{{condition=~"{own}"}} == 1'
+    return alert.across_pods(lambda more: f'({ACTIVE}{{condition="{condition}"{more}}} unless on ({_POD}) {reported})')
