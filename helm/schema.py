@@ -37,13 +37,17 @@ def schema() -> Schema:
     labels = {"type": "object", "additionalProperties": text}
     name = "[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
     optional_name, port, interval = _matching(f"{name}|"), _integer(1024, 65534), _matching("[1-9][0-9]*[sm]")
+    alert_labels = labels | {"propertyNames": {"pattern": "^[A-Za-z_][A-Za-z0-9_]*$"}}
     label_names = _list(_matching("[A-Za-z0-9][A-Za-z0-9_./-]*"))
+    automatic = {"enum": ["auto", True, False]}
+    volume = {"type": "object", "maxProperties": 1, "additionalProperties": mapping}
     size = _matching("[1-9][0-9]*[MG]i")
     variant = {"settings": {"$ref": "#/$defs/Settings"}, "baseline": text, "bias": text}
     values = _record(
         image=_record(
             repository=_matching(r"([A-Za-z0-9.-]+:[0-9]+/)?[A-Za-z0-9._/-]*"),
             tag={"type": ["string", "integer"], "pattern": "^[A-Za-z0-9_.@:-]*$"},
+            digest=_matching("sha256:[0-9a-f]{64}|"),
             pullPolicy={"enum": ["Always", "IfNotPresent", "Never"]},
         ),
         imagePullSecrets=_list(_record(name=_matching(name)) | {"required": ["name"]}),
@@ -56,7 +60,10 @@ def schema() -> Schema:
         },
         steering=flag,
         token=_record(generate=flag, existingSecret=optional_name, key=_matching("[A-Za-z0-9_.-]+")),
-        gpu=_record(visibility={"enum": ["none", "env", "claim"]}),
+        peers=flag,
+        openshift=automatic,
+        istio=automatic,
+        gpu=_record(visibility={"enum": ["engine", "none", "env", "claim"]}),
         sidecar=_record(
             host=_matching(r"[0-9.]+|\[[0-9a-f:]+\]"),
             port=port,
@@ -65,11 +72,16 @@ def schema() -> Schema:
             # Below 200Mi the sidecar's first process would keep restarting the agent for its size.
             memory=_matching("([2-9][0-9]{2}|[1-9][0-9]{3,})Mi|[1-9][0-9]*Gi"),
             exchangeSize=size,
+            stateVolume=volume,
+            filesVolume=volume,
         ),
         webhook=_record(
             enabled=flag,
             replicas=_integer(1),
             port=port,
+            provision=flag,
+            priorityClassName=optional_name,
+            disruptionBudget=flag,
             timeoutSeconds=_integer(1, 30),
             namespaceSelector=mapping,
             url=_matching("https://.+|"),
@@ -81,13 +93,13 @@ def schema() -> Schema:
             tolerations=_list(mapping),
         ),
         prometheus=_record(
-            operator={"enum": ["auto", True, False]},
+            operator=automatic,
             labels=labels,
             podLabels=_record(revision=label_names, team=label_names),
             interval=interval,
             sampleLimit=_integer(0),
             experts=_record(pods={"enum": ["all", "labelled", "none"]}, interval=interval, sampleLimit=_integer(0)),
-            rules=_record(enabled=flag, disabled=_list(text), runbookBase=_matching(r"\S+")),
+            rules=_record(enabled=flag, disabled=_list(text), labels=alert_labels, runbookBase=_matching(r"\S*")),
         ),
         dashboards=_record(enabled=flag, namespace=optional_name, labels=mapping, annotations=labels),
         networkPolicy=_record(enabled=flag, keepOtherPortsOpen=flag, **{"from": _list(mapping)}),

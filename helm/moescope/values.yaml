@@ -3,15 +3,17 @@ image:
   repository: ""
   # By default, the chart's appVersion.
   tag: ""
+  # As in sha256:0f3c..., to pin the image.
+  digest: ""
   pullPolicy: IfNotPresent
 # As in [{name: registry}]. They are added to injected pods too, and must exist in those pods' namespaces.
 imagePullSecrets: []
 
 # The namespaces, besides the release's own, that get a copy of the settings and the token. Labelled pods elsewhere are
-# monitored too, with the thresholds in force when they were created, but get no reloads, token, baseline or automation.
+# monitored too, with the thresholds in force when they were created, but get no reloads, pinned baseline or automation.
 namespaces: []
 
-# The agent's settings (docs/settings.md). Running pods take up a change within about a minute.
+# The agent's settings (docs/settings.md). Running pods take up a change within two minutes.
 # On the command line a fraction needs --set-json, since --set reads it as text.
 # They become a ConfigMap, so `check.api_key` is refused; docs/kubernetes.md shows how to pass that from a Secret.
 settings: {}
@@ -40,30 +42,52 @@ token:
   existingSecret: ""
   key: token
 
+# A new pod takes the reference check, the baseline and the fleet's settings from healthy pods of its model and namespace.
+# It finds them through a headless Service, unless `settings.peers` names others.
+peers: true
+
 gpu:
-  # How the sidecar sees GPUs without requesting one.
-  #   none:  it does not, and there are no moe_gpu_* series.
-  #   env:   NVIDIA_VISIBLE_DEVICES=all. Where a cluster forbids that, the pod may not start: try one pod first.
-  #   claim: it shares the engine's Dynamic Resource Allocation claims.
-  visibility: none
+  # Who reads the GPUs through NVML.
+  #   engine: a small process in the engine's container, which needs no privilege.
+  #   env:    the sidecar, through NVIDIA_VISIBLE_DEVICES=all. Where a cluster forbids that, the pod may not start.
+  #   claim:  the sidecar, which shares the engine's Dynamic Resource Allocation claims.
+  #   none:   nobody, so there are no moe_gpu_* series and no GPU alerts.
+  visibility: engine
+
+# true: the cluster chooses user ids, and each of `namespaces` gets its own monitors and rules. auto: true on OpenShift.
+openshift: auto
+# true: the agent's port is taken out of the mesh, so that Prometheus reaches it. auto: true if Istio is installed.
+istio: auto
 
 sidecar:
   # "[::]" in an IPv6 cluster.
   host: 0.0.0.0
   port: 9663
-  # null lets OpenShift choose.
+  # null lets the cluster choose, as this default does on OpenShift.
   user: 65532
   # Both request and limit, so that a Guaranteed pod stays Guaranteed.
   cpu: 250m
   memory: 384Mi
   # The most that the exchange folder holds. What the ranks write counts towards the engine's memory.
   exchangeSize: 256Mi
+  # A volume source for baselines, reference checks, snapshots and the journal, which by default end with the pod.
+  # As in {persistentVolumeClaim: {claimName: moescope}}. A pod waits for a claim that its namespace lacks.
+  stateVolume: {}
+  # A volume source for /etc/moescope-files, such as {configMap: {name: checks}} with a file for `check.reference`.
+  filesVolume: {}
 
 webhook:
   # Without it, use `moescope inject`.
   enabled: true
   replicas: 2
-  port: 9443
+  # The control plane of a private GKE cluster reaches only ports 443 and 10250. On EKS Fargate, choose another.
+  port: 10250
+  # Lets it create the peers' Service and a random token in a namespace outside `namespaces` that gets a labelled pod.
+  # Its role covers only objects of those two names.
+  provision: true
+  priorityClassName: ""
+  # Lets a drain evict one replica at a time.
+  disruptionBudget: true
   timeoutSeconds: 5
   # Which namespaces' labelled pods are injected. Two releases need selectors that do not overlap.
   namespaceSelector: {}
@@ -105,8 +129,11 @@ prometheus:
     enabled: true
     # Names of alerts to leave out.
     disabled: []
-    # Where the alerts' links point: the URL of alerts/runbooks in your copy of the repository.
-    runbookBase: alerts/runbooks
+    # Added to every alert, for routing.
+    labels: {}
+    # The URL of alerts/runbooks in your copy of the repository. Without one, each alert carries its runbook's text, and
+    # links to the page of Prometheus that shows it.
+    runbookBase: ""
 
 # ConfigMaps for Grafana's dashboard sidecar.
 dashboards:
@@ -119,7 +146,7 @@ dashboards:
 # Limits who reaches the agent's port, in the release's namespace and `namespaces`.
 networkPolicy:
   enabled: false
-  # NetworkPolicy peers. By default, the pods of the release's namespace.
+  # Who may, besides the agents of the same namespace. By default, the pods of the release's namespace.
   from: []
   # A policy isolates every port of the pods that it selects, so this one allows the others, and the model stays
   # reachable. Set it to false where your own policies already cover those pods, or it would widen them.

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import ssl
 
 import httpx
@@ -10,13 +11,14 @@ import pytest
 import yaml
 
 import moescope
+from alerts.__main__ import files
 from helm import schema
 from moescope.kube.manifests import rewrite
-from moescope.kube.sidecar import Options
+from moescope.kube.sidecar import STOPPABLE, Options
 from moescope.settings.sources import load_settings
 from tests.support import prometheus
 from tests.support.agent import eventually
-from tests.support.kube import CHART, Refused, deployment, program, render, run
+from tests.support.kube import CHART, IMAGE, Refused, deployment, program, render, run
 
 LABEL = {"moescope.io/inject": "true"}
 SCENARIOS = [CHART / "values.yaml", CHART / "values-closed-loop.yaml", *sorted(CHART.glob("ci/*.yaml"))]
@@ -24,6 +26,14 @@ SCENARIOS = [CHART / "values.yaml", CHART / "values-closed-loop.yaml", *sorted(C
 
 def of_kind(objects, kind):
     return [found for found in objects if found["kind"] == kind]
+
+
+def webhook_options(objects):
+    for found in of_kind(objects, "Deployment"):
+        for argument in found["spec"]["template"]["spec"]["containers"][0]["args"]:
+            if argument.startswith("--options="):
+                return Options(**json.loads(argument.removeprefix("--options=")))
+    return None
 
 
 def test_the_schema_and_the_versions_are_current():
@@ -45,6 +55,7 @@ def test_the_schema_and_the_versions_are_current():
         ("baseline=baseline.json", "--set-file"),
         ("bias=bias.json", "--set-file"),
         ("prometheus.rules.disabled={Typo}", "no such alert: Typo"),
+        ("image.digest=latest", "digest"),
         ("webhook.existingSecret=mine", "caBundle"),
     ],
 )
@@ -77,10 +88,10 @@ def test_the_key_from_a_secret_joins_the_charts_check_settings(tmp_path, monkeyp
 
 
 def test_rules_and_dashboards_are_the_repositorys_own_and_pass_promtool(tmp_path):
-    objects = render()
+    objects = render("--set=prometheus.rules.runbookBase=https://example.com/books/")
     (rule,) = of_kind(objects, "PrometheusRule")
-    sources = sorted(CHART.glob("rules/*.yaml"))
-    assert rule["spec"]["groups"] == [group for path in sources for group in yaml.safe_load(path.read_text())["groups"]]
+    sources = [text for _, text in sorted(files("https://example.com/books").items())]
+    assert rule["spec"]["groups"] == [group for text in sources for group in yaml.safe_load(text)["groups"]]
     assert rule["metadata"]["labels"]["release"] == "kube-prometheus-stack"
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rule["spec"]))
     assert "SUCCESS" in run(prometheus.program("promtool"), "check", "rules", tmp_path / "rules.yaml")
@@ -89,10 +100,42 @@ def test_rules_and_dashboards_are_the_repositorys_own_and_pass_promtool(tmp_path
     assert texts == {path.read_text() for path in CHART.glob("dashboards/*.json")} != set()
 
 
-def test_runbook_links_can_point_at_a_site():
-    (rule,) = of_kind(render("--set=prometheus.rules.runbookBase=https://example.com/books/"), "PrometheusRule")
-    links = re.findall(r'"runbook_url": "(.*?)"', json.dumps(rule))
-    assert {link.rpartition("/")[0] for link in links} == {"https://example.com/books"}
+def test_by_default_an_alert_links_to_a_page_of_prometheus_that_has_its_runbook(tmp_path):
+    (rule,) = of_kind(render("--set=prometheus.rules.labels.service=chat"), "PrometheusRule")
+    alerts = [each for group in rule["spec"]["groups"] for each in group["rules"] if "alert" in each]
+    always = [each | {"expr": "vector(1)"} for each in alerts]
+    (tmp_path / "all.rules").write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": always}]}))
+    with prometheus.prometheus(tmp_path, [], rule_files=["all.rules"]) as query:
+        raised = eventually(lambda: httpx.get(f"{query.url}/api/v1/alerts", trust_env=False).json()["data"]["alerts"])
+        for alert in raised:
+            name, annotations = alert["labels"]["alertname"], alert["annotations"]
+            assert annotations["runbook"] == (CHART / f"runbooks/{name}.md").read_text()
+            assert annotations["runbook_url"] == f"{query.url}/alerts?search={name}"
+            assert alert["labels"]["service"] == "chat"
+
+
+@pytest.mark.parametrize("link", ["rules", "dashboards"])
+def test_a_link_that_was_checked_out_as_a_plain_file_stops_the_install(tmp_path, link):
+    chart = shutil.copytree(CHART, tmp_path / "chart", ignore=lambda folder, _: [link])
+    (chart / link).write_text(os.readlink(CHART / link))
+    with pytest.raises(Refused, match=f"`{link}` must be a symbolic link"):
+        run(program("helm"), "template", chart, IMAGE, "--kube-version=1.34.0", "--set=prometheus.operator=true")
+
+
+def test_openshift_and_istio_are_recognised_by_their_apis():
+    apis = "-a", "security.openshift.io/v1", "-a", "security.istio.io/v1beta1"
+    objects = render(*apis, values={"namespaces": ["inference"]})
+    for kind, count in (("PodMonitor", 2), ("PrometheusRule", 1)):
+        assert [found["metadata"]["namespace"] for found in of_kind(objects, kind)].count("inference") == count
+    assert not any("namespaceSelector" in found["spec"] for found in of_kind(objects, "PodMonitor"))
+    assert (webhook_options(objects).user, webhook_options(objects).istio) == (None, True)
+    assert "runAsUser" not in json.dumps(of_kind(objects, "Deployment"))
+    assert of_kind(objects, "MutatingWebhookConfiguration")[0]["metadata"]["name"] < "istio"
+
+
+def test_the_charts_own_pods_start_as_the_sidecar_does():
+    pods = [found["spec"]["template"] for found in of_kind(render("--set=demo.enabled=true"), "Deployment")]
+    assert [pod["spec"]["containers"][0]["command"] for pod in pods] == [STOPPABLE, STOPPABLE]
 
 
 def test_the_network_policy_closes_the_agents_port_and_no_other():
@@ -100,18 +143,13 @@ def test_the_network_policy_closes_the_agents_port_and_no_other():
     (anyone,) = [rule for rule in policy["spec"]["ingress"] if "from" not in rule]
     spans = [range(span["port"], span["endPort"] + 1) for span in anyone["ports"] if span["protocol"] == "TCP"]
     assert set(range(1, 65536)).difference(*spans) == {9663}
+    assert {"podSelector": {"matchLabels": LABEL}} in policy["spec"]["ingress"][0]["from"]  # its peers
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda path: path.stem)
 def test_every_scenario_and_the_pods_that_it_injects_pass_strict_validation(cluster, crds, scenario):
     objects = render("-f", scenario)
-    arguments = [
-        argument.removeprefix("--options=")
-        for found in of_kind(objects, "Deployment")
-        for argument in found["spec"]["template"]["spec"]["containers"][0].get("args", ())
-        if argument.startswith("--options=")
-    ]
-    options = Options(**json.loads(arguments[0])) if arguments else Options("moescope:1", scrape_annotations=True)
+    options = webhook_options(objects) or Options("moescope:1", scrape_annotations=True)
     engine = deployment()
     engine["metadata"]["namespace"] = "inference"
     objects.append(yaml.safe_load(rewrite(json.dumps(engine), options)[0]))
@@ -132,6 +170,13 @@ def test_install_inject_upgrade_and_uninstall(cluster, crds):
         assert httpx.post(url, content=b"[]", verify=trust, trust_env=False).status_code == 400
         injected = cluster.pod_of("elsewhere", deployment("labelled", LABEL))
         untouched = [cluster.pod_of("elsewhere", deployment("unlabelled"))]
+        # The namespace is not listed, so the webhook gives it the Service and a token of its own.
+        own_token = eventually(lambda: cluster.get("elsewhere", "secret/moescope-token"))["data"]
+        assert own_token["token"] and own_token not in secrets()
+        assert cluster.get("elsewhere", "service/moescope-peers")["spec"]["publishNotReadyAddresses"]
+        assert cluster.get("default", "service/moescope-peers") is None  # It had only a dry run.
+        with pytest.raises(Refused, match="orbidden"):
+            cluster.kubectl("get", "secret/moescope-webhook", "--as=system:serviceaccount:monitoring:moescope-webhook")
     untouched.append(cluster.pod_of("elsewhere", deployment("webhook-down", LABEL)))
 
     # The namespace enforces `restricted`, so the pod exists only because what was added passes it.
@@ -143,13 +188,15 @@ def test_install_inject_upgrade_and_uninstall(cluster, crds):
 
     before = secrets()
     cluster.install(namespaces=["inference"], settings={"profile": "fixed"})
+    assert cluster.get("inference", "service/moescope-peers")["spec"]["clusterIP"] == "None"
     assert secrets() == before
     assert cluster.get("inference", "secret/moescope-token")["data"] in before
     assert "fixed" in cluster.get("inference", "configmap/moescope-settings")["data"]["default.yaml"]
 
     cluster.helm("uninstall", "moescope")
     kinds = "configmaps,secrets,services,deployments,podmonitors,prometheusrules,mutatingwebhookconfigurations"
-    assert cluster.kubectl("get", kinds, "-A", "-oname", "-lapp.kubernetes.io/name=moescope") == ""
+    kinds += ",serviceaccounts,clusterroles,clusterrolebindings,poddisruptionbudgets"
+    eventually(lambda: cluster.kubectl("get", kinds, "-A", "-oname", "-lapp.kubernetes.io/name=moescope") == "")
 
 
 def test_monitors_take_the_labels_that_the_clusters_prometheus_selects(cluster, crds):

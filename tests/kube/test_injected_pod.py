@@ -13,6 +13,7 @@ import pytest
 from tests.support.agent import RunningAgent, eventually, free_port
 from tests.support.kube import deployment, render
 from tests.support.kubelet import Image, Kubelet, image_without_moescope
+from tests.support.nvml import FakeNvml
 from tests.support.rigs import RIGS, in_rig
 
 ENGINE = """
@@ -58,16 +59,22 @@ def in_sidecar(kubelet, *command):
 
 
 def test_an_injected_pod_from_its_start_to_the_uninstall(cluster, tmp_path):
-    # The pod's namespace is not listed yet, so it starts with no ConfigMap and no Secret.
+    # The pod's namespace is not listed yet, so it starts with no ConfigMap, and not with the release's token.
     cluster.install(steering=True, settings={"conditions": {"overflow": 0.25}, "controller": {"tau": 3}})
     engine = [sys.executable, "-c", ENGINE]
-    with running(cluster, tmp_path, "engine", image_without_moescope(), engine) as (kubelet, agent, name):
+    nvml, image = FakeNvml(tmp_path / "driver", gpus=2), image_without_moescope()
+    image = Image([*image.paths, tmp_path / "driver"], image.env | nvml.env, image.hidden)
+    with running(cluster, tmp_path / "pod", "engine", image, engine) as (kubelet, agent, name):
         assert "No module named 'moescope'" in kubelet.exec("vllm", "python", "-I", "-c", "import moescope").stderr
         eventually(lambda: agent.value("moe_tokens_total", layer="1", engine=name), 180)
         assert agent.counts().shape == (2, 8)
         assert ({"name": "overflow"}, 0.25) in agent.series("moe_threshold")
         assert tau(agent) == 1
         assert not token_works(agent)
+
+        # Only the engine's container has NVML. From here on it hangs, and all that follows needs the engine's steps.
+        eventually(lambda: len(agent.series("moe_gpu_temperature_celsius")) == 2)
+        nvml.set(hang=1)
 
         eventually(lambda: agent.value("moe_baseline_ready"))
         in_sidecar(kubelet, "moescope", "baseline", "export", "/var/lib/moescope/exported.json")
@@ -76,7 +83,7 @@ def test_an_injected_pod_from_its_start_to_the_uninstall(cluster, tmp_path):
 
         # The agent dies; its container, the person's change and the journal do not.
         processes = psutil.Process(agent.process.pid).children(recursive=True)
-        assert [process.uids().real for process in processes] == [65532, 65532]
+        assert [process.uids().real for process in processes] == [65532] * 3  # the shell, the supervisor and the agent
         processes[-1].kill()
         eventually(lambda: tau(agent) == pytest.approx(1.2))
         assert agent.process.poll() is None
@@ -100,16 +107,21 @@ def test_an_injected_pod_from_its_start_to_the_uninstall(cluster, tmp_path):
         kubelet.sync()
         eventually(lambda: tau(agent) == 1 and agent.value("moe_controller_frozen"))
         assert not token_works(agent)
-        assert kubelet.processes["vllm"].poll() is None
+
+        eventually(lambda: "has not returned" in str(agent.get("/api/v1/status").json()["gpu_problem"]))
+        assert not agent.series("moe_gpu_temperature_celsius")
+        tokens = agent.value("moe_tokens_total", layer="1")
+        eventually(lambda: agent.value("moe_tokens_total", layer="1") > tokens)
 
 
-def test_the_demo_pod_serves_metrics_without_a_gpu(tmp_path):
+def test_the_demo_pod_serves_metrics_without_a_gpu_and_without_a_warning(tmp_path, capfd):
     port = free_port()
     objects = render(values={"demo": {"enabled": True}, "sidecar": {"host": "127.0.0.1", "port": port}})
     (pod,) = [found["spec"]["template"] for found in objects if found["metadata"]["name"] == "moescope-demo"]
     with Kubelet(None, pod, tmp_path, None) as kubelet:
         kubelet.start()
         eventually(lambda: "moe_elbi{" in httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text)
+    assert "WARNING" not in capfd.readouterr().err
 
 
 @pytest.mark.rig

@@ -18,6 +18,9 @@ from tests.support.kube import deployment
 OPTIONS = Options("registry.example.com/moescope:1", pull_secrets=("ours",), steering=True, scrape_annotations=True)
 HOOK = "/opt/moescope-hook/site"
 FROM_MAP = {"configMapKeyRef": {"name": "paths", "key": "python"}}
+GROUP = {"fieldRef": {"fieldPath": "metadata.labels['leaderworkerset.sigs.k8s.io/group-key']"}}
+INBOUND, OUTBOUND = (f"traffic.sidecar.istio.io/exclude{way}boundPorts" for way in ("In", "Out"))
+DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 
 FROM_SECRET = {"secretKeyRef": {"name": "vllm", "key": "api-key"}}
 OPTIONAL_SECRET = {"secretKeyRef": {"name": "vllm", "key": "api-key", "optional": True}}
@@ -29,6 +32,10 @@ def pod(spec=None, **options):
     return template
 
 
+def named(*names):
+    return [{"name": name} for name in names]
+
+
 def env(container):
     return {entry["name"]: entry.get("value", entry.get("valueFrom")) for entry in container["env"]}
 
@@ -36,7 +43,7 @@ def env(container):
 @pytest.mark.parametrize(
     ("original", "expected"),
     [
-        (pod(), {"PYTHONPATH": HOOK, "VLLM_PLUGINS": None, "MOESCOPE_STEERING": "1"}),
+        (pod(), {"PYTHONPATH": HOOK, "VLLM_PLUGINS": None, "MOESCOPE_STEERING": "1", "MOESCOPE_READ_GPUS": "1"}),
         (pod(env=[{"name": "PYTHONPATH", "value": "/a:/b"}]), {"PYTHONPATH": f"/a:/b:{HOOK}"}),
         (pod(env=[{"name": "PYTHONPATH", "value": ""}]), {"PYTHONPATH": HOOK}),
         (
@@ -50,14 +57,9 @@ def env(container):
         (pod(annotations={"moescope.io/sglang-plugins": "x"}), {"SGLANG_PLUGINS": "x,moescope"}),
         (pod(annotations={"moescope.io/steering": "false"}), {"MOESCOPE_STEERING": None}),
         (pod(env=[{"name": "MOESCOPE_ENGINE", "value": "mine"}]), {"MOESCOPE_ENGINE": "mine"}),
-        (
-            pod(labels={"leaderworkerset.sigs.k8s.io/group-key": "abc", "moescope.io/inject": "true"}),
-            {
-                "MOESCOPE_ENGINE": {
-                    "fieldRef": {"fieldPath": "metadata.labels['leaderworkerset.sigs.k8s.io/group-key']"}
-                }
-            },
-        ),
+        (pod(labels={"leaderworkerset.sigs.k8s.io/group-key": "abc"}), {"MOESCOPE_ENGINE": GROUP}),
+        (pod(labels={"leaderworkerset.sigs.k8s.io/name": "set"}), {"MOESCOPE_ENGINE": GROUP}),
+        (pod(labels={"istio.io/rev": "stable"}, annotations={INBOUND: "8000"}), {}),
         (pod({"imagePullSecrets": [{"name": "ours"}], "initContainers": [{"name": "download"}]}), {}),
     ],
 )
@@ -112,10 +114,10 @@ def test_a_pods_own_budget_user_and_scrape_annotations_are_respected():
 
 def test_gpus_are_shown_to_the_sidecar_only_on_request():
     original = pod(resources={"claims": [{"name": "gpus"}]})
-    none, by_env, by_claim = (
-        inject(original, replace(OPTIONS, gpu=gpu))[0]["spec"]["initContainers"][1] for gpu in ("none", "env", "claim")
-    )
-    assert "NVIDIA_VISIBLE_DEVICES" not in env(none)
+    specs = [inject(original, replace(OPTIONS, gpu=gpu))[0]["spec"] for gpu in ("engine", "env", "claim")]
+    assert ["MOESCOPE_READ_GPUS" in env(spec["containers"][0]) for spec in specs] == [True, False, False]
+    default, by_env, by_claim = (spec["initContainers"][1] for spec in specs)
+    assert "NVIDIA_VISIBLE_DEVICES" not in env(default)
     assert env(by_env)["NVIDIA_DRIVER_CAPABILITIES"] == "utility"
     assert by_claim["resources"]["claims"] == [{"name": "gpus"}]
 
@@ -146,6 +148,85 @@ def test_the_engines_api_key_goes_to_the_sidecars_variables_and_nowhere_else(ori
     assert remove(injected) == original == untouched
 
 
+@pytest.mark.parametrize(
+    ("containers", "annotations"),
+    [
+        (named("istio-proxy", "it"), {DEFAULT_CONTAINER: "it"}),
+        (named("other", "it"), {DEFAULT_CONTAINER: "it"}),
+        (
+            [*named("other"), {"name": "it", "resources": {"limits": {"nvidia.com/gpu": 8}}}],
+            {DEFAULT_CONTAINER: "other"},
+        ),
+        (named("agent", "queue-proxy", "kserve-container"), {}),
+    ],
+)
+def test_the_engine_is_told_from_proxies_and_helpers(containers, annotations):
+    injected, _ = inject(pod({"containers": containers}, annotations=annotations), OPTIONS)
+    assert [each["name"] for each in injected["spec"]["containers"] if "env" in each] == [containers[-1]["name"]]
+
+
+def test_under_istio_the_agents_port_leaves_the_mesh():
+    def excluded(original, istio):
+        injected, notes = inject(original, replace(OPTIONS, istio=istio))
+        return *map(injected["metadata"]["annotations"].get, (INBOUND, OUTBOUND)), "added first" in str(notes)
+
+    meshed = pod({"containers": named("vllm", "istio-proxy")})
+    assert excluded(pod(annotations={INBOUND: "80, 81"}), True) == ("80,81,9663", "9663", False)
+    assert excluded(meshed, None) == ("9663", "9663", True)
+    assert excluded(meshed, False) == excluded(pod(), None) == (None, None, False)
+
+
+def test_a_seccomp_profile_is_set_only_in_a_pod_that_has_one():
+    def has_profile(original):
+        return {
+            "seccompProfile" in c["securityContext"] for c in inject(original, OPTIONS)[0]["spec"]["initContainers"]
+        }
+
+    own = {"seccompProfile": {"type": "RuntimeDefault"}}
+    assert has_profile(pod()) == has_profile(pod({"securityContext": {}}, securityContext=own)) == {True}
+    assert has_profile(pod({"securityContext": {}})) == {False}
+
+
+def test_the_agent_starts_before_the_pods_download_with_its_peers_state_and_files():
+    claim = {"persistentVolumeClaim": {"claimName": "kept"}}
+    options = replace(OPTIONS, state_volume=claim, files_volume={"configMap": {"name": "checks"}})
+    original = pod({"initContainers": named("download")}, annotations={"moescope.io/port": "9700"})
+    injected, _ = inject(original, options)
+    _, agent, download = injected["spec"]["initContainers"]
+    assert download["name"] == "download"
+    assert env(agent)["MOESCOPE_PEERS"] == "moescope-peers.$(SIDECAR_NAMESPACE).svc:9700"
+    volumes = {volume["name"]: volume for volume in injected["spec"]["volumes"]}
+    mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in agent["volumeMounts"]}
+    assert mounted[env(agent)["MOESCOPE_STATE_DIR"]].items() > claim.items()
+    assert mounted["/etc/moescope-files"]["configMap"] == {"name": "checks", "optional": True}
+    assert remove(injected) == original
+
+
+def test_the_templates_of_a_leader_worker_set_share_their_groups_engine():
+    templates = {"leaderTemplate": pod(), "workerTemplate": pod()}
+    group = {"kind": "LeaderWorkerSet", "metadata": {"name": "a"}, "spec": {"leaderWorkerTemplate": templates}}
+    first, second = yaml.safe_load_all(rewrite(yaml.safe_dump_all([group, deployment()]), OPTIONS)[0])
+    pods = *first["spec"]["leaderWorkerTemplate"].values(), second["spec"]["template"]
+    assert [env(each["spec"]["containers"][0])["MOESCOPE_ENGINE"] == GROUP for each in pods] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("group", "kind", "spec", "way"),
+    [
+        ("serving.kserve.io", "ServingRuntime", {"containers": named("a")}, "spec.predictor.labels"),
+        ("serving.kserve.io", "InferenceService", {"predictor": {"model": {}}}, "spec.predictor.labels"),
+        ("serving.knative.dev", "Service", {"template": pod()}, "spec.template.metadata.labels"),
+        ("example.com", "Model", {"containers": named("a")}, "the pods that it makes"),
+    ],
+)
+def test_a_type_that_would_drop_the_sidecar_is_refused_with_the_way_to_do_it(group, kind, spec, way):
+    resource = {"apiVersion": f"{group}/v1", "kind": kind, "metadata": {"name": "a"}, "spec": spec}
+    with pytest.raises(MoescopeError, match=f"{kind}/a: .*webhook.*{way}"):
+        rewrite(yaml.safe_dump_all([deployment("redis"), resource]), OPTIONS)
+    text, _ = rewrite(yaml.safe_dump_all([deployment(labels={"moescope.io/inject": "true"}), resource]), OPTIONS)
+    assert list(yaml.safe_load_all(text))[1] == resource
+
+
 def test_an_annotation_names_the_engine_among_several_containers():
     original = pod(annotations={"moescope.io/container": "vllm"})
     original["spec"]["containers"].insert(0, {"name": "proxy"})
@@ -159,6 +240,10 @@ def test_an_annotation_names_the_engine_among_several_containers():
     [
         (pod({"containers": [{"name": "a"}, {"name": "b"}]}), "moescope.io/container .* a, b"),
         (pod(annotations={"moescope.io/container": "typo"}), "one of: vllm"),
+        (
+            pod({"containers": named("nginx", "b", "istio-proxy")}, annotations={DEFAULT_CONTAINER: "nginx"}),
+            "nginx, b$",
+        ),
         (pod({"hostNetwork": True}), "hostNetwork"),
         (pod(ports=[{"containerPort": 9663}]), "already uses port 9663"),
         (pod(annotations={"moescope.io/port": "80"}), "1024 to 65535"),

@@ -1,12 +1,14 @@
 """The programs of the init step and the sidecar."""
 
+import os
 import subprocess
 import sys
 
 import psutil
+import pytest
 
 from moescope.kube.prepare import install
-from moescope.kube.sidecar import Options, containers
+from moescope.kube.sidecar import STOPPABLE, Options, containers
 from moescope.kube.supervisor import choose_settings
 from tests.support.agent import eventually, process
 
@@ -65,3 +67,28 @@ def test_an_agent_near_the_memory_limit_is_replaced_before_the_kernel_kills_the_
     with supervised(tmp_path, "held = b'x' * 80_000_000; time.sleep(600)", memory="100e6") as supervisor:
         eventually(lambda: len(starts(tmp_path)) >= 2)
         assert supervisor.poll() is None
+
+
+def test_a_container_that_is_stopped_before_python_has_a_handler_ends_at_once():
+    script = "import time; print(flush=True); time.sleep(600)"
+    first = ["unshare", "--user", "--pid", "--fork", "--kill-child"]  # Only process 1 ignores signals by default.
+    with process([*first, *STOPPABLE, sys.executable, "-c", script], stdout=subprocess.PIPE) as container:
+        if not container.stdout.readline():
+            pytest.skip("this user cannot make a process namespace")
+        psutil.Process(container.pid).children()[0].terminate()
+        assert container.wait(30) == 0
+
+
+def test_a_command_that_would_fill_the_container_is_ended_alone_and_told_why():
+    # The value marks the container's processes, so it is this test's own.
+    env = os.environ | {"SIDECAR_MEMORY_BYTES": str(100_000_000 + os.getpid())}
+    guard = "Supervisor([], 100e6, print).guard_commands()"
+    small, large = (f"import time; held = b'x' * {size}; time.sleep(600)" for size in (1, 90_000_000))
+    with (
+        process([sys.executable, "-c", f"from moescope.kube.supervisor import Supervisor; {guard}"], env=env),
+        process([sys.executable, "-c", small], env=env) as modest,
+        process([sys.executable, "-c", large]) as outsider,
+        process([sys.executable, "-c", large], env=env, stderr=subprocess.PIPE) as greedy,
+    ):
+        assert b"run it on your machine" in greedy.communicate(timeout=60)[1]
+        assert (greedy.returncode, modest.poll(), outsider.poll()) == (-9, None, None)

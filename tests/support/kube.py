@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import os
 import secrets
 import subprocess
 import sys
@@ -68,7 +69,7 @@ class Cluster:
     def __init__(self, home):
         self.home = home
         self.config = home / "kubeconfig"
-        self.agent_port, self._webhook_port = free_port(), free_port()
+        self.api_port, self.agent_port, self._webhook_port = free_port(), free_port(), free_port()
 
     def kubectl(self, *arguments, objects=()):
         text = "\n".join(map(json.dumps, objects))
@@ -98,15 +99,24 @@ class Cluster:
 
     @contextlib.contextmanager
     def webhook(self):
-        """Runs the installed webhook Deployment's command, with the installed certificate."""
+        """Runs the installed webhook Deployment's command, with the installed certificate and service account."""
         for name, content in self.get("monitoring", "secret/moescope-webhook")["data"].items():
             (self.home / name).write_bytes(base64.b64decode(content))
         (container,) = self.get("monitoring", "deploy/moescope-webhook")["spec"]["template"]["spec"]["containers"]
-        arguments = [argument.replace("/etc/moescope-tls", str(self.home)) for argument in container["args"]]
+        account = self.home / "account"
+        account.mkdir(exist_ok=True)
+        (account / "token").write_text(self.kubectl("create", "token", "-n", "monitoring", "moescope-webhook"))
+        (account / "ca.crt").write_bytes((self.home / "certs/apiserver.crt").read_bytes())
+        command = container["command"] + container["args"]
+        mounts = {"/etc/moescope-tls": self.home, "/var/run/secrets/kubernetes.io/serviceaccount": account}
+        for mount, folder in mounts.items():
+            command = [part.replace(mount, str(folder)) for part in command]
+        command[command.index("python")] = sys.executable
+        api = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(self.api_port)}
         template = deployment(labels={"moescope.io/inject": "true"})["spec"]["template"]
         trial = {"apiVersion": "v1", "kind": "Pod", **template}
         trial["metadata"]["name"] = "trial"
-        with process([sys.executable, *container["command"][1:], *arguments]):
+        with process(command, env=os.environ | api):
             create = ("create", "--dry-run=server", "-ojson", "-f-")
             eventually(lambda: "initContainers" in self.kubectl(*create, objects=[trial]))
             yield f"https://127.0.0.1:{self._webhook_port}"
@@ -115,7 +125,8 @@ class Cluster:
 @contextlib.contextmanager
 def control_plane(home):
     """Yields a Cluster with the namespaces monitoring, inference and elsewhere, which enforce `restricted`."""
-    cluster, port, token = Cluster(home), free_port(), secrets.token_hex()
+    cluster, token = Cluster(home), secrets.token_hex()
+    port = cluster.api_port
     client, peer, server = (
         f"http://127.0.0.1:{free_port()}",
         f"http://127.0.0.1:{free_port()}",
@@ -135,7 +146,7 @@ def control_plane(home):
     ]  # fmt: skip
     controllers = [
         program("kube-controller-manager"), f"--kubeconfig={cluster.config}", "--secure-port=0", "--leader-elect=false",
-        "--controllers=deployment,replicaset",
+        "--controllers=deployment,replicaset,garbagecollector",
     ]  # fmt: skip
     run("openssl", "genrsa", "-out", home / "sa.key", "2048")
     (home / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")

@@ -1,7 +1,7 @@
 """Runs a Pod's containers as local processes, with the commands, variables, mounts and users that the Pod states.
 
 Each gets mount and process namespaces of its own and an otherwise empty root. They share the machine's network, and
-nothing enforces resource limits or volume sizes.
+nothing enforces resource limits or volume sizes. The peers' Service resolves to this machine's loopback address.
 """
 
 import base64
@@ -20,8 +20,9 @@ import pytest
 import moescope
 import moescope_rebalance
 
-_SYSTEM = ("/bin", "/lib", "/lib64", "/sbin", "/usr", "/etc/alternatives", "/etc/hosts", "/etc/ld.so.cache")
+_SYSTEM = ("/bin", "/lib", "/lib64", "/sbin", "/usr", "/etc/alternatives", "/etc/ld.so.cache")
 _ISOLATED = ["unshare", "--mount", "--pid", "--fork", "--kill-child"]
+_PATH = f"{sys.prefix}/bin:/usr/bin:/bin"
 _SOURCES = [Path(package.__file__).parent for package in (moescope, moescope_rebalance)]
 
 
@@ -35,13 +36,14 @@ class Image:
 
 
 def moescope_image():
-    return Image([sys.base_prefix, sys.prefix, *_SOURCES], {"PATH": f"{sys.prefix}/bin:/usr/bin:/bin"})
+    checkout = os.pathsep.join(str(source.parent) for source in _SOURCES)
+    return Image([sys.base_prefix, sys.prefix, *_SOURCES], {"PATH": _PATH, "PYTHONPATH": checkout})
 
 
 def image_without_moescope():
     installed = [*_SOURCES, *(file.locate().parent for file in metadata.files("moescope") if file.name == "METADATA")]
     hidden = [path for path in installed if path.is_relative_to(sys.prefix)]
-    return Image([sys.base_prefix, sys.prefix], moescope_image().env | {"OMP_NUM_THREADS": "1"}, hidden)
+    return Image([sys.base_prefix, sys.prefix], {"PATH": _PATH, "OMP_NUM_THREADS": "1"}, hidden)
 
 
 class Kubelet(contextlib.ExitStack):
@@ -53,6 +55,7 @@ class Kubelet(contextlib.ExitStack):
         self._containers = {c["name"]: c for c in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]}
         self.processes = {}
         (home / "root").mkdir(parents=True)
+        (home / "hosts").write_text(f"127.0.0.1 localhost moescope-peers.{pod['metadata'].get('namespace')}.svc\n")
         for volume in pod["spec"].get("volumes", ()):
             self.volume(volume["name"]).mkdir()
             self.volume(volume["name"]).chmod(0o777)
@@ -123,6 +126,7 @@ class Kubelet(contextlib.ExitStack):
         for path in (*_SYSTEM, *image.paths):
             if Path(path).exists():
                 bind(path, path, True)
+        bind(self._home / "hosts", "/etc/hosts", True)
         bind("/dev", "/dev", False)
         bind("/sys", "/sys", False)
         steps.append(["mkdir", "-p", root / "proc", root / "tmp"])

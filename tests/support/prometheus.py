@@ -31,7 +31,7 @@ def prometheus(home, jobs, interval="500ms", **config):
     (home / "prometheus.yml").write_text(yaml.safe_dump(settings | config))
     command = [
         program("prometheus"), f"--config.file={home / 'prometheus.yml'}", f"--storage.tsdb.path={home / 'tsdb'}",
-        f"--web.listen-address={address}", "--rules.alert.resend-delay=1s",
+        f"--web.listen-address={address}", f"--web.external-url=http://{address}", "--rules.alert.resend-delay=1s",
     ]  # fmt: skip
 
     def query(expression):

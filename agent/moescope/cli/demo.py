@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import ExitStack
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from moescope.cli.client import Dir
 from moescope.cli.scratch import scratch_folder
 from moescope.errors import MoescopeError
 
+_LOOPBACK = ("127.", "localhost:", "[::1]:")
 _WINDOW_SECONDS = 15  # Short, so that an injected fault fills the heatmap while one watches.
 
 
@@ -28,6 +30,7 @@ def command(
     """Show the whole product on one machine: a replayed Granite trace, or a real model, on the live page."""
     from moescope.demo import trace
     from moescope.demo.fault import Fault
+    from moescope.exchange.presence import TOKEN
     from moescope.server.serving import serving
     from moescope.settings.live import LiveSettings
     from moescope.settings.sources import load_settings
@@ -46,7 +49,11 @@ def command(
         print(
             f"Loading {model}, to run it live." if model else "This is a replay of a recorded Granite trace, in a loop."
         )
-        print(f"Open {agent.url}/#token={agent.local_token}\nExchange folder: {root}. Ctrl-C stops.", flush=True)
+        if sys.stdout.isatty() or given.listen.startswith(_LOOPBACK):
+            print(f"Open {agent.url}/#token={agent.local_token}")
+        else:  # Whoever can read a log must not be able to write.
+            print(f"Open {agent.url}/. To change anything, add #token= and the text of {root / 'agent' / TOKEN}.")
+        print(f"Exchange folder: {root}. Ctrl-C stops.", flush=True)
         try:
             if model is None:
                 trace.play(agent.monitor.folder, fault, stop)

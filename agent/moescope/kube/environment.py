@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moescope.errors import MoescopeError
+from moescope.exchange.folder import READ_GPUS
 from moescope.exchange.users import AGENT_UID, ANYONE
 from moescope.kube import paths
 from moescope.kube.sidecar import Json, Options, variable
 
 _MOVED = "BEFORE_MOESCOPE_"
-# LeaderWorkerSet puts this label on all the pods of one engine.
+# LeaderWorkerSet puts the first label on all its pods from the start. The second, which the pods of one engine share,
+# may come after injection, but the kubelet reads it only when the container starts.
+_SET_LABEL = "leaderworkerset.sigs.k8s.io/name"
 _GROUP_LABEL = "leaderworkerset.sigs.k8s.io/group-key"
 
 
@@ -31,7 +34,7 @@ _LISTS = {
 }
 
 
-def extend(engine: Json, metadata: Json, options: Options) -> tuple[dict[str, str], list[str]]:
+def extend(engine: Json, metadata: Json, options: Options, grouped: bool) -> tuple[dict[str, str], list[str]]:
     """Points the engine at the hook. Returns how each variable was changed, for `restore`, and notes for the user."""
     env: list[Json] = engine["env"]
     annotations = metadata["annotations"]
@@ -46,11 +49,14 @@ def extend(engine: Json, metadata: Json, options: Options) -> tuple[dict[str, st
     if find(env, "MOESCOPE_DIR"):
         raise MoescopeError("the engine's container sets MOESCOPE_DIR itself; remove that variable")
     add("MOESCOPE_DIR", paths.EXCHANGE)
-    name_field = f"metadata.labels['{_GROUP_LABEL}']" if _GROUP_LABEL in metadata["labels"] else "metadata.name"
+    grouped = grouped or _SET_LABEL in metadata["labels"] or _GROUP_LABEL in metadata["labels"]
+    name_field = f"metadata.labels['{_GROUP_LABEL}']" if grouped else "metadata.name"
     add("MOESCOPE_ENGINE", {"fieldRef": {"fieldPath": name_field}})
     add(AGENT_UID, ANYONE if options.user is None else str(options.user))
     if annotations.get("moescope.io/steering", str(options.steering).lower()) == "true":
         add("MOESCOPE_STEERING", "1")
+    if options.gpu == "engine":
+        add(READ_GPUS, "1")
 
     script = command_line(engine)
     for name, wanted in _LISTS.items():

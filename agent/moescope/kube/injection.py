@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from moescope.errors import MoescopeError
-from moescope.kube import api_key, environment, sidecar
+from moescope.kube import api_key, environment, istio, sidecar
+from moescope.kube.engine import find_engine
 from moescope.kube.sidecar import Json, Options
 
 LABEL = "moescope.io/inject"
@@ -27,25 +28,33 @@ def label(pod: Json) -> object:
     return ((pod.get("metadata") or {}).get("labels") or {}).get(LABEL)
 
 
-def inject(original: Json, options: Options) -> tuple[Json, list[str]]:
-    """An injected copy and notes for the user. Raises rather than make a pod that might not start."""
+def inject(original: Json, options: Options, grouped: bool = False) -> tuple[Json, list[str]]:
+    """An injected copy and notes for the user. Raises rather than make a pod that might not start.
+
+    `grouped` is for a template of a LeaderWorkerSet, which does not yet have the labels that would show it.
+    """
     pod = remove(original)
     spec = pod["spec"]
     metadata = pod["metadata"] = pod.get("metadata") or {}
     labels = metadata["labels"] = metadata.get("labels") or {}
     annotations = metadata["annotations"] = metadata.get("annotations") or {}
-    engine = _engine(spec, annotations.get("moescope.io/container"))
+    engine = find_engine(spec, annotations)
     options = replace(options, port=_port(spec, annotations.get("moescope.io/port"), options.port))
     _check_room(spec, engine, options.port)
 
     engine["env"] = engine.get("env") or []
-    changes, notes = environment.extend(engine, metadata, options)
+    changes, notes = environment.extend(engine, metadata, options, grouped)
     variant = annotations.get("moescope.io/variant", "default")
     if not re.fullmatch(r"[a-z0-9-]{1,63}", variant):
         raise MoescopeError(f"the annotation moescope.io/variant is {variant!r}; name one of the chart's variants")
     key, key_notes = api_key.for_sidecar(engine, annotations)
-    notes += key_notes
-    _append(spec, "initContainers", sidecar.containers(options, pod, engine, variant, key))
+    excluded, mesh_notes = istio.exclude_port(pod, options)
+    notes += key_notes + mesh_notes
+    # Ours come first, so that the agent answers while an init container of the pod downloads the model.
+    spec["initContainers"] = [
+        *sidecar.containers(options, pod, engine, variant, key),
+        *(spec.get("initContainers") or ()),
+    ]
     _append(spec, "volumes", sidecar.volumes(options))
     _append(engine, "volumeMounts", sidecar.engine_mounts())
 
@@ -67,6 +76,7 @@ def inject(original: Json, options: Options) -> tuple[Json, list[str]]:
         "env": changes,
         "pullSecrets": secrets,
         "annotations": list(scrape),
+        "istio": excluded,
         "labels": [] if LABEL in labels else [LABEL],
     }
     labels.setdefault(LABEL, "true")
@@ -89,6 +99,7 @@ def remove(original: Json) -> Json:
     _drop(spec, "initContainers", _OURS)
     _drop(spec, "volumes", sidecar.VOLUMES)
     _drop(spec, "imagePullSecrets", tuple(record["pullSecrets"]))
+    istio.restore(metadata["annotations"], record.get("istio", {}).items())
     for key, ours in (("annotations", [RECORD, *record["annotations"]]), ("labels", record["labels"])):
         metadata[key] = {name: value for name, value in (metadata.get(key) or {}).items() if name not in ours}
         if not metadata[key]:
@@ -106,18 +117,6 @@ def _record(text: str) -> Json:
     except (ValueError, TypeError, KeyError):
         pass
     raise MoescopeError(f"the annotation {RECORD} was edited or is from a newer moescope; start from the original")
-
-
-def _engine(spec: Json, name: str | None) -> Json:
-    containers: dict[str, Json] = {container["name"]: container for container in spec["containers"]}
-    if name is None and len(containers) == 1:
-        (name,) = containers
-    if name is None or name not in containers:
-        choices = ", ".join(containers)
-        raise MoescopeError(
-            f"set the pod annotation moescope.io/container to the engine's container, one of: {choices}"
-        )
-    return containers[name]
 
 
 def _port(spec: Json, text: str | None, default: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -19,6 +19,17 @@ _MAX_DEPTH = 100
 _TAG = "tag:yaml.org,2002:"
 # Text that kubectl reads as a boolean or a number unless it is quoted, and PyYAML does not.
 _NEEDS_QUOTES = re.compile(r"[yYnN]|[-+]?\.?[0-9][0-9a-fA-FxXoO_.+-]*")
+_KSERVE_KINDS = ("ServingRuntime", "ClusterServingRuntime", "InferenceService", "LLMInferenceService")
+_USE_WEBHOOK = f'use the chart\'s webhook, and put the label {injection.LABEL}: "true" on'
+
+
+class _Template(NamedTuple):
+    """A pod or pod template in a manifest."""
+
+    pod: Json
+    owner: str
+    grouped: bool = False
+    refusal: str | None = None
 
 
 class _Loader(yaml.CSafeLoader):
@@ -46,14 +57,15 @@ def rewrite(text: str, options: Options | None) -> tuple[str, list[str]]:
     If some pod templates carry the label, only those are injected; otherwise all that do not refuse it are.
     """
     documents = _load(text)
-    pods = [found for document in documents for found in _pods(document, "the manifest")]
-    if not pods:
+    templates = [found for document in documents for found in _templates(document, _Template({}, "the manifest"))]
+    if not templates:
         raise MoescopeError("the manifest has no pod or pod template; pass a Deployment, StatefulSet, Pod or the like")
     notes: list[str] = []
-    chosen = _chosen(pods) if options else pods
-    for owner, pod in chosen:
+    for pod, owner, grouped, refusal in _chosen(templates) if options else templates:
         try:
-            changed, said = injection.inject(pod, options) if options else (injection.remove(pod), [])
+            if options and refusal:
+                raise MoescopeError(refusal)
+            changed, said = injection.inject(pod, options, grouped) if options else (injection.remove(pod), [])
         except MoescopeError as error:
             raise MoescopeError(f"{owner}: {error}") from None
         except (AttributeError, KeyError, TypeError) as error:
@@ -64,28 +76,43 @@ def rewrite(text: str, options: Options | None) -> tuple[str, list[str]]:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20), notes
 
 
-def _chosen(pods: list[tuple[str, Json]]) -> list[tuple[str, Json]]:
+def _chosen(templates: list[_Template]) -> list[_Template]:
     for wanted in ("true", None):
-        if chosen := [(owner, pod) for owner, pod in pods if injection.label(pod) == wanted]:
+        if chosen := [template for template in templates if injection.label(template.pod) == wanted]:
             return chosen
     raise MoescopeError(f'every pod template opts out; set its label {injection.LABEL} to "true", in quotes')
 
 
-def _pods(node: Any, owner: str) -> Iterator[tuple[str, Json]]:
+def _templates(node: Any, around: _Template) -> Iterator[_Template]:
     """Whatever has spec.containers, at any depth, which covers lists and custom resources such as LeaderWorkerSet."""
     if isinstance(node, dict):
         metadata, spec = node.get("metadata"), node.get("spec")
+        has_containers = isinstance(spec, dict) and isinstance(spec.get("containers"), list)
         if "kind" in node and isinstance(metadata, dict):
             owner = f"{node['kind']}/{metadata.get('name', '')}"
-        if isinstance(spec, dict) and isinstance(spec.get("containers"), list):
+            around = _Template({}, owner, refusal=_refusal(node, has_containers))
+        if has_containers or (around.refusal and node.get("kind") in _KSERVE_KINDS):
             if not isinstance(metadata or {}, dict) or not isinstance((metadata or {}).get("labels") or {}, dict):
-                raise MoescopeError(f"{owner} has invalid metadata; check it with kubectl --dry-run")
-            yield owner, node
+                raise MoescopeError(f"{around.owner} has invalid metadata; check it with kubectl --dry-run")
+            yield around._replace(pod=node)
             return
+        around = around._replace(grouped=around.grouped or "leaderWorkerTemplate" in node)
         node = list(node.values())
     if isinstance(node, list):
         for child in node:
-            yield from _pods(child, owner)
+            yield from _templates(child, around)
+
+
+def _refusal(resource: Json, has_containers: bool) -> str | None:
+    """Why this type would drop or reject what injection adds, and what to do instead."""
+    group = str(resource.get("apiVersion")).partition("/")[0]
+    if resource["kind"] in _KSERVE_KINDS:
+        return f"KServe builds these pods itself; {_USE_WEBHOOK} the InferenceService (spec.predictor.labels)"
+    if group == "serving.knative.dev":
+        return f"Knative does not pass on a native sidecar; {_USE_WEBHOOK} its template (spec.template.metadata.labels)"
+    if has_containers and resource["kind"] != "Pod":
+        return f"this type has containers but is not a pod; {_USE_WEBHOOK} the pods that it makes"
+    return None
 
 
 def _load(text: str) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The sidecar's first process. If it ended, the pod would leave its Service, so it outlives whatever the agent does."""
+"""The sidecar's main process. If it ended, the pod would leave its Service, so it outlives whatever the agent does."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from moescope.atomic import replacing
 from moescope.kube import paths
+from moescope.kube.commands import LIMIT_VARIABLE, guard_memory
 
 _TICK = 0.25
 _MAX_DELAY = 30.0
@@ -62,6 +64,12 @@ class Supervisor:
             time.sleep(_TICK)
         self._end_agent()
 
+    def guard_commands(self) -> None:
+        """Runs for good, in a thread of its own, since it has to look more often than the rest."""
+        while True:
+            agent = self._agent
+            time.sleep(guard_memory(self._memory_limit, {os.getppid(), os.getpid(), agent.pid if agent else 0}))
+
     def _stop(self, *_: object) -> None:
         self._stopping = True
 
@@ -100,7 +108,11 @@ def main() -> None:
         target = Path(env["MOESCOPE_CONFIG"])
         choose_settings(target, Path(paths.SETTINGS), env["SIDECAR_VARIANT"], env["SIDECAR_FALLBACK"])
 
-    Supervisor(["moescope", "agent"], float(env.get("SIDECAR_MEMORY_BYTES") or 0) or math.inf, chore).run()
+    limit = float(env.get(LIMIT_VARIABLE) or 0)
+    supervisor = Supervisor(["moescope", "agent"], limit or math.inf, chore)
+    if limit:
+        threading.Thread(target=supervisor.guard_commands, daemon=True).start()
+    supervisor.run()
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 
 from moescope.kube import injection
+from moescope.kube.provision import Provisioner
 from moescope.kube.sidecar import Json, Options
 from moescope.server.guard import Guard
 from moescope.server.listening import Listener, answering
@@ -52,7 +53,7 @@ def review(request: Json, options: Options) -> Json:
     return response | {"warnings": [f"moescope: {note}" for note in notes]}
 
 
-def create_app(options: Options) -> FastAPI:
+def create_app(options: Options, provisioner: Provisioner | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_middleware(Guard, max_bytes=_MAX_BODY)
 
@@ -63,9 +64,12 @@ def create_app(options: Options) -> FastAPI:
     @app.post("/{_:path}")
     async def admit(request: Request) -> Response:
         try:
-            response = review((await asyncio.wait_for(request.json(), _BODY_SECONDS))["request"], options)
+            asked = (await asyncio.wait_for(request.json(), _BODY_SECONDS))["request"]
+            response = review(asked, options)
         except (ValueError, TypeError, KeyError, RecursionError, ClientDisconnect, TimeoutError):
             raise HTTPException(400, "expected an AdmissionReview", {"Connection": "close"}) from None
+        if provisioner and not asked.get("dryRun"):
+            provisioner.request(str(asked.get("namespace") or ""))
         answer = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
         return Response(json.dumps(answer), media_type="application/json")
 
@@ -96,12 +100,16 @@ def main() -> None:
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--certificates", type=Path, required=True, help="a folder with tls.crt and tls.key")
     parser.add_argument("--options", type=json.loads, required=True, help="the fields of sidecar.Options, as JSON")
+    parser.add_argument("--provision", type=json.loads, help="`objects` and `owner` of a Provisioner, as JSON")
+    parser.add_argument("--account", type=Path, help="the service account's folder, for --provision")
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # a container's first process has no default handler
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # asyncio gives each TLS connection a buffer of 256 KiB, which in all would be half of the chart's memory limit.
     asyncio.sslproto.SSLProtocol.max_size = 32 << 10
-    with answering(create_app(Options(**args.options)), Listener(args.host, args.port), _tls(args.certificates)):
+    provisioner = Provisioner(**args.provision, account=args.account) if args.provision else None
+    app = create_app(Options(**args.options), provisioner)
+    with answering(app, Listener(args.host, args.port), _tls(args.certificates)):
         threading.Event().wait()
 
 

@@ -3,7 +3,8 @@ token: {existingSecret: inference-token, key: moescope}
 webhook:
   existingSecret: webhook-certificate
   annotations: {cert-manager.io/inject-ca-from: monitoring/webhook-certificate}
-sidecar: {user: null}
+openshift: true
+namespaces: [inference]
 gpu: {visibility: claim}
 prometheus: {operator: true, experts: {pods: none}}
 networkPolicy:

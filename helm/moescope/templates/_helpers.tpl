@@ -16,7 +16,7 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- end }}
 
 {{- define "moescope.image" -}}
-{{ required "set image.repository: no image is published, and docs/kubernetes.md shows how to build one" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{ required "set image.repository: no image is published, and docs/kubernetes.md shows how to build one" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
 {{/* Every namespace that gets the settings and the token, as a JSON array. */}}
@@ -32,6 +32,42 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- define "moescope.operator" -}}
 {{- $wanted := toString .Values.prometheus.operator }}
 {{- if or (eq $wanted "true") (and (eq $wanted "auto") (.Capabilities.APIVersions.Has "monitoring.coreos.com/v1/PodMonitor")) }}true{{ end }}
+{{- end }}
+
+{{/* "true" on OpenShift, else empty. */}}
+{{- define "moescope.openshift" -}}
+{{- $wanted := toString .Values.openshift }}
+{{- if or (eq $wanted "true") (and (ne $wanted "false") (.Capabilities.APIVersions.Has "security.openshift.io/v1")) }}true{{ end }}
+{{- end }}
+
+{{/* "true" if the agent's port is taken out of Istio's mesh, else empty. */}}
+{{- define "moescope.istio" -}}
+{{- $wanted := toString .Values.istio }}
+{{- if or (eq $wanted "true") (and (ne $wanted "false") (.Capabilities.APIVersions.Has "security.istio.io/v1beta1")) }}true{{ end }}
+{{- end }}
+
+{{/* The user of moescope's containers. It is empty where the cluster chooses one. */}}
+{{- define "moescope.user" -}}
+{{- with .Values.sidecar.user }}
+  {{- if not (and (include "moescope.openshift" $) (eq (int .) 65532)) }}{{ int . }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* Where the monitors and rules go, as a JSON array. On OpenShift each sees only its own namespace. */}}
+{{- define "moescope.monitorNamespaces" -}}
+{{ include "moescope.openshift" . | empty | ternary (list .Release.Namespace | toJson) (include "moescope.namespaces" .) }}
+{{- end }}
+
+{{/* Takes the root and a pattern. Without this, a checkout that lacks the links would install no alerts, and succeed. */}}
+{{- define "moescope.needsFiles" -}}
+{{- if not ((first .).Files.Glob (last .)) }}
+  {{- fail (printf "the chart has no %s: its folder `%s` must be a symbolic link; clone with `git clone -c core.symlinks=true`" (last .) (dir (last .))) }}
+{{- end }}
+{{- end }}
+
+{{/* As STOPPABLE in moescope.kube.sidecar: a shell takes SIGTERM while Python still starts. */}}
+{{- define "moescope.stoppable" -}}
+[sh, -c, "trap 'kill $! 2>/dev/null; wait; exit 0' TERM INT; \"$@\" & wait $!", sh]
 {{- end }}
 
 {{/* A Prometheus ignores monitors and rules that lack the labels it selects on. */}}
@@ -59,8 +95,8 @@ securityContext:
   readOnlyRootFilesystem: true
   runAsNonRoot: true
   seccompProfile: {type: RuntimeDefault}
-  {{- with .Values.sidecar.user }}
-  runAsUser: {{ int . }}
+  {{- with include "moescope.user" . }}
+  runAsUser: {{ . }}
   {{- end }}
 {{- end }}
 
@@ -81,7 +117,11 @@ securityContext:
   "scrape_annotations" (not (include "moescope.operator" .))
   "host" .Values.sidecar.host
   "port" (int .Values.sidecar.port)
-  "user" .Values.sidecar.user
+  "user" (include "moescope.user" . | empty | ternary nil (int .Values.sidecar.user))
+  "peers_service" (include "moescope.peers" . | empty | ternary nil (print (include "moescope.name" .) "-peers"))
+  "istio" (not (empty (include "moescope.istio" .)))
+  "state_volume" .Values.sidecar.stateVolume
+  "files_volume" .Values.sidecar.filesVolume
   "cpu" (toString .Values.sidecar.cpu)
   "memory" .Values.sidecar.memory
   "exchange_size" .Values.sidecar.exchangeSize

@@ -1,4 +1,5 @@
 {{- if .Values.dashboards.enabled }}
+{{- include "moescope.needsFiles" (list . "dashboards/*.json") }}
 {{- range $path, $_ := .Files.Glob "dashboards/*.json" }}
 ---
 apiVersion: v1

@@ -30,7 +30,8 @@ spec:
       containers:
         - name: moescope
           {{- include "moescope.container" . | nindent 10 }}
-          command: [moescope, demo, --listen, "{{ .Values.sidecar.host }}:{{ .Values.sidecar.port }}"]
+          command: {{ include "moescope.stoppable" . }}
+          args: [moescope, demo, --dir, /dev/shm/moescope, --listen, "{{ .Values.sidecar.host }}:{{ .Values.sidecar.port }}"]
           ports:
             - {name: moescope, containerPort: {{ .Values.sidecar.port }}}
           readinessProbe:

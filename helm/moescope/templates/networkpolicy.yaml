@@ -1,6 +1,8 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $port := int .Values.sidecar.port }}
-{{- $own := dict "namespaceSelector" (dict "matchLabels" (dict "kubernetes.io/metadata.name" .Release.Namespace)) }}
+{{- $scrapers := include "moescope.openshift" . | empty | ternary .Release.Namespace "openshift-user-workload-monitoring" }}
+{{- $default := dict "namespaceSelector" (dict "matchLabels" (dict "kubernetes.io/metadata.name" $scrapers)) }}
+{{- $peers := dict "podSelector" (dict "matchLabels" (dict "moescope.io/inject" "true")) }}
 {{- range include "moescope.namespaces" . | fromJsonArray }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -14,7 +16,7 @@ spec:
     matchLabels: {moescope.io/inject: "true"}
   policyTypes: [Ingress]
   ingress:
-    - from: {{ $.Values.networkPolicy.from | default (list $own) | toJson }}
+    - from: {{ append ($.Values.networkPolicy.from | default (list $default)) $peers | toJson }}
       ports:
         - {protocol: TCP, port: {{ $port }}}
     {{- if $.Values.networkPolicy.keepOtherPortsOpen }}

@@ -4,10 +4,12 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: {{ include "moescope.name" .root }}{{ .suffix }}
-  namespace: {{ quote .root.Release.Namespace }}
+  namespace: {{ quote .namespace }}
   labels: {{- include "moescope.monitorLabels" .root | nindent 4 }}
 spec:
+  {{- if not (include "moescope.openshift" .root) }}
   namespaceSelector: {any: true}
+  {{- end }}
   selector:
     matchLabels:
       moescope.io/inject: "true"
@@ -30,7 +32,8 @@ spec:
 
 {{- if include "moescope.operator" . }}
 {{- $prometheus := .Values.prometheus }}
-{{- include "moescope.podMonitor" (dict "root" . "suffix" "") }}
+{{- range include "moescope.monitorNamespaces" . | fromJsonArray }}
+{{- include "moescope.podMonitor" (dict "root" $ "namespace" . "suffix" "") }}
   sampleLimit: {{ int $prometheus.sampleLimit }}
   podMetricsEndpoints:
     - port: moescope
@@ -43,13 +46,13 @@ spec:
     - interval: 60s
       relabelings:
         - {action: drop, sourceLabels: [__meta_kubernetes_pod_annotationpresent_moescope_io_injected], regex: "true"}
-        - {action: replace, sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "$1:{{ .Values.sidecar.port }}"}
-        - {action: replace, sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[$1]:{{ .Values.sidecar.port }}"}
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "$1:{{ $.Values.sidecar.port }}"}
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[$1]:{{ $.Values.sidecar.port }}"}
         {{- include "moescope.relabelings" (dict "job" "moescope-uninjected" "podLabels" $prometheus.podLabels) }}
         - {action: labeldrop, regex: container}
 
 {{- if ne $prometheus.experts.pods "none" }}
-{{- include "moescope.podMonitor" (dict "root" . "suffix" "-experts" "labelled" (eq $prometheus.experts.pods "labelled")) }}
+{{- include "moescope.podMonitor" (dict "root" $ "namespace" . "suffix" "-experts" "labelled" (eq $prometheus.experts.pods "labelled")) }}
   sampleLimit: {{ int $prometheus.experts.sampleLimit }}
   podMetricsEndpoints:
     - port: moescope
@@ -57,5 +60,6 @@ spec:
       interval: {{ $prometheus.experts.interval }}
       relabelings:
         {{- include "moescope.relabelings" (dict "job" "moescope-experts" "podLabels" $prometheus.podLabels) }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -30,7 +30,8 @@ data: {{- toYaml $data | nindent 2 }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
-  name: {{ $name }}-{{ .Release.Namespace }}
+  {{- /* Webhooks run in the order of these names, and Istio's must see the ports that ours excludes. */}}
+  name: {{ if include "moescope.istio" . }}0-{{ end }}{{ $name }}-{{ .Release.Namespace }}
   labels: {{- include "moescope.labels" . | nindent 4 }}
   {{- with .Values.webhook.annotations }}
   annotations: {{- toYaml . | nindent 4 }}
@@ -38,7 +39,7 @@ metadata:
 webhooks:
   - name: inject.moescope.io
     admissionReviewVersions: [v1]
-    sideEffects: None
+    sideEffects: {{ include "moescope.provisions" . | empty | ternary "None" "NoneOnDryRun" }}
     # A model without its monitor is better than no model.
     failurePolicy: Ignore
     timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}

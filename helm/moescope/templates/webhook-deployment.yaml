@@ -18,7 +18,14 @@ spec:
         {{- include "moescope.labels" . | nindent 8 }}
         app.kubernetes.io/component: webhook
     spec:
+      {{- if include "moescope.provisions" . }}
+      serviceAccountName: {{ $name }}
+      {{- else }}
       automountServiceAccountToken: false
+      {{- end }}
+      {{- with .Values.webhook.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.webhook.nodeSelector }}
       tolerations: {{ toJson .Values.webhook.tolerations }}
@@ -31,12 +38,19 @@ spec:
       containers:
         - name: webhook
           {{- include "moescope.container" . | nindent 10 }}
-          command: [python, -m, moescope.kube.webhook]
+          command: {{ include "moescope.stoppable" . }}
           args:
+            - python
+            - -m
+            - moescope.kube.webhook
             - {{ print "--host=" .Values.sidecar.host | quote }}
             - --port={{ .Values.webhook.port }}
             - --certificates=/etc/moescope-tls
             - {{ print "--options=" (include "moescope.options" .) | quote }}
+            {{- if include "moescope.provisions" . }}
+            - {{ print "--provision=" (include "moescope.provision" .) | quote }}
+            - --account=/var/run/secrets/kubernetes.io/serviceaccount
+            {{- end }}
           ports:
             - {name: https, containerPort: {{ .Values.webhook.port }}}
           readinessProbe:

@@ -1,0 +1,6 @@
+{{- if include "moescope.peers" . }}
+{{- range include "moescope.namespaces" . | fromJsonArray }}
+---
+{{ merge (dict "metadata" (dict "namespace" .)) (include "moescope.peersService" $ | fromYaml) | toYaml }}
+{{- end }}
+{{- end }}
