@@ -91,6 +91,8 @@ def outcome(config):
     expected = count(calls, [batch["attention_mask"]], state.identity.model.experts)
     if not (np.array_equal(state.totals.counts, expected) and torch.allclose(plain, watched, 0, 0, equal_nan=True)):
         return "Wrong"
+    if state.totals.invalid.any() or state.totals.positions_invalid.any() or state.reports.unavailable:
+        return "Exact, but its audits fail"
     return "Exact, with entropy" if state.totals.sampled.any() else "Exact, without entropy"
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from moescope.hook.recording import progress
+from moescope.hook.recording import host, progress
 
 STEP_SECONDS = 0.25
 
@@ -41,13 +41,13 @@ class Gpu:
             elapsed_time=lambda ended: asked(1000 * STEP_SECONDS),
         )
 
-    def pinned(self, size):
-        values = np.ones(size, np.int32)
+    def buffer(self, dtype, size, pinned):
+        values = np.zeros(size, np.int32)
         cells = [
-            SimpleNamespace(copy_=lambda one, queued, at=at: self.queue(partial(values.put, at, one.item())))
+            SimpleNamespace(copy_=lambda value, queued, at=at: self.queue(partial(values.put, at, value.item())))
             for at in range(size)
         ]
-        return cells, values
+        return SimpleNamespace(unbind=lambda: cells), values
 
 
 def pretend_gpu(recorder, monkeypatch):
@@ -55,6 +55,6 @@ def pretend_gpu(recorder, monkeypatch):
     monkeypatch.setattr(torch.cuda, "Event", gpu.event)
     for name in ("is_current_stream_capturing", "current_stream", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: None)
-    monkeypatch.setattr(progress, "_pinned_ones", gpu.pinned)
+    monkeypatch.setattr(host, "buffer", gpu.buffer)
     recorder._cuda, recorder._passes._queue = True, progress._DeviceQueue(torch.device("cpu"))
     return gpu

@@ -120,6 +120,8 @@ class ModelRunner:
         if cluster.old:
             lengths = {"num_computed_tokens_cpu": np.array([4, 0]), "num_prompt_tokens": np.array([4, 9])}
             self.input_batch, self.input_ids = Fields(num_reqs=1, **lengths), Fields(gpu=torch.arange(64))
+            self.enable_prompt_embeds = False
+            self.positions, self.query_start_loc = torch.arange(64), Fields(gpu=torch.tensor([0]))
 
         class State(Fields):
             def _commit_eplb_maps(self, new_physical_to_logical_map): ...
@@ -141,6 +143,7 @@ class ModelRunner:
             batch = Fields(
                 num_tokens=scheduler_output.total_num_scheduled_tokens, num_tokens_after_padding=padded,
                 is_prefilling_np=np.zeros(1, bool), input_ids=torch.arange(padded),
+                positions=torch.arange(padded), query_start_loc=torch.tensor([0]),
             )  # fmt: skip
             self.execute_model_state = Fields(input_batch=batch, attn_metadata=None if cluster.microbatches else {})
 

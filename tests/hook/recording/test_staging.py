@@ -5,6 +5,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from moescope.hook.recording import host
 from moescope.hook.recording.entropy import token_entropy
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.recording.ring import Ring
@@ -153,11 +154,11 @@ def fake_gpu(folder, monkeypatch):
     A build of torch without CUDA cannot fake that device, so the meta device takes the paths written for it.
     """
 
-    def host(ring, dtype, *shape):
-        return torch.zeros(ring.size, *shape, dtype=dtype).unbind(), np.full((ring.size, *shape), -1)
+    def buffer(dtype, *shape, pinned):
+        return torch.zeros(shape, dtype=dtype), np.full(shape, -1)
 
     always = property(lambda self: True, lambda self, value: None)
-    monkeypatch.setattr(Ring, "_host", host)
+    monkeypatch.setattr(host, "buffer", buffer)
     monkeypatch.setattr(Ring, "_queued", always, raising=False)
     monkeypatch.setattr(Recorder, "_cuda", always, raising=False)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

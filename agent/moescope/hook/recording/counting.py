@@ -31,6 +31,7 @@ class Counts:
 
     chosen: torch.Tensor  # [L, E] before any drop
     dropped: torch.Tensor | None = None  # [L]
+    ids: Layers | None = None  # [L, T, k] to audit, where the engine has them
 
 
 class RouteCounter:

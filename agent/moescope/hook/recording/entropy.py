@@ -21,6 +21,8 @@ _CELLS = 4096  # logits examined per layer and sample
 _MIN_ROWS = 16
 _EVERY_TOKENS = 512
 _EVERY_STEPS = 8
+# Between those samples, cheaper ones look only for logits that are not finite, so that any 128 tokens have 8 rows.
+_FINITE_TOKENS, _FINITE_ROWS = 128, 8
 _EVERY_SECONDS = 0.5  # A slow engine can afford more samples, and would wait long for the next one.
 
 
@@ -32,9 +34,12 @@ def token_entropy(logits: torch.Tensor, scoring: str) -> torch.Tensor:
     return logits.amax(-1).mul_(0.0).sub_(log_shares.exp().mul_(log_shares).sum(-1))
 
 
-def examine(logits: torch.Tensor, valid: torch.Tensor | None, scoring: str) -> torch.Tensor:
-    """Per layer: the sum of entropies, the rows examined, the rows not finite. [L, R, E], valid [R] -> [3, L]"""
-    entropy = token_entropy(logits, scoring)
+def examine(logits: torch.Tensor, valid: torch.Tensor | None, scoring: str | None) -> torch.Tensor:
+    """Per layer: the sum of entropies, the rows examined, the rows not finite. [L, R, E], valid [R] -> [3, L]
+
+    Without `scoring`, every entropy is taken to be 0.
+    """
+    entropy = token_entropy(logits, scoring) if scoring else logits.amax(-1).float().mul_(0.0)
     rows = torch.stack([entropy.nan_to_num(0.0), torch.ones_like(entropy), entropy.isnan().float()])
     return (rows if valid is None else rows * valid).sum(-1)
 
@@ -46,26 +51,31 @@ def sample_rows(experts: int) -> int:
 
 class Sample(NamedTuple):
     rows: slice
-    weight: float  # tokens that each row stands for, so that small and large steps count by their tokens
+    weight: float  # tokens that each row stands for, so that steps count by their tokens; 0 if entropy is not taken
 
 
 class Sampler:
-    """Picks the steps and the rows whose logits are examined: every large step, and at least every eighth."""
+    """Picks the steps and the rows whose logits are examined. Entropy takes every large step, and every eighth."""
 
     def __init__(self, experts: int) -> None:
         self._rows = sample_rows(experts)
         self._credit = self._due = 0.0
-        self._samples = 0
+        self._samples = self._covered = 0
 
     def pick(self, tokens: int, *, always: bool = False) -> Sample | None:
         now = time.monotonic()
         share = 1.0 if always or now > self._due else min(1.0, max(tokens / _EVERY_TOKENS, 1 / _EVERY_STEPS))
         self._credit += share
-        if self._credit < 1.0 or not tokens:
+        self._covered -= tokens  # what is left of the tokens that the last sample speaks for
+        if not tokens or (self._credit < 1.0 and self._covered >= tokens):
             return None
-        self._credit -= 1.0
         self._samples += 1
-        self._due = now + _EVERY_SECONDS
         # An odd stride and a moving start keep the sample off any one position of the prompts in a batch.
         stride = -(-tokens // self._rows) | 1
-        return Sample(slice(self._samples % stride, None, stride), stride / share)
+        rows = slice(self._samples % stride, None, stride)
+        self._covered = _FINITE_TOKENS // -(-_FINITE_ROWS // len(range(tokens)[rows]))
+        if self._credit < 1.0:
+            return Sample(rows, 0.0)
+        self._credit -= 1.0
+        self._due = now + _EVERY_SECONDS
+        return Sample(rows, stride / share)

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 from moescope.exchange.reports import Pace, Progress
+from moescope.hook.recording import host
 from moescope.hook.recording.compilers import is_compiling
-from moescope.routing.steps import Array
 from moescope.routing.tally import STEP_BUCKETS
 
 _AHEAD = 64  # passes that the host may have queued on the device; engines wait for their tokens long before that
@@ -128,31 +128,27 @@ class Passes:
 
 
 class _DeviceQueue:
-    """The passes that the host has left and the device has not. Each has a cell, which the device sets to 1."""
+    """The passes that the host has left and the device has not. Each has a cell, which the device clears."""
 
     def __init__(self, device: torch.device) -> None:
-        self._cells, self._done = _pinned_ones(_AHEAD)
-        self._one = torch.ones((), dtype=torch.int32, device=device)
+        cells, self._waiting = host.buffer(torch.int32, _AHEAD, pinned=True)
+        self._cells = cells.unbind()
+        self._zero = torch.zeros((), dtype=torch.int32, device=device)
         self._passes: dict[int, Pass] = {}
 
     def add(self, own: Pass) -> None:
         cell = own.number % _AHEAD
-        self._passes[cell], self._done[cell] = own, 0
+        self._passes[cell], self._waiting[cell] = own, 1
         try:
             with torch.inference_mode():
-                self._cells[cell].copy_(self._one, True)
+                self._cells[cell].copy_(self._zero, True)
         except Exception:
-            self._done[cell] = 1  # The hook's own failure is no stall.
+            self._waiting[cell] = 0  # The hook's own failure is no stall.
             raise
 
     def waiting(self) -> list[Pass]:
         """Oldest first."""
-        return sorted((self._passes[cell] for cell in np.flatnonzero(self._done == 0).tolist()), key=lambda p: p.number)
-
-
-def _pinned_ones(size: int) -> tuple[tuple[torch.Tensor, ...], Array]:
-    cells = torch.ones(size, dtype=torch.int32, device="cpu", pin_memory=True)
-    return cells.unbind(), cells.numpy()
+        return sorted((self._passes[cell] for cell in np.flatnonzero(self._waiting).tolist()), key=lambda p: p.number)
 
 
 class _History:

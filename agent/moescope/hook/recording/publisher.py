@@ -13,6 +13,7 @@ from moescope.exchange.checks import write_sketches
 from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
 from moescope.exchange.writer import RankWriter
+from moescope.hook.recording.auditor import Auditor
 from moescope.hook.recording.checks import CheckLog
 from moescope.hook.recording.counting import DROPPED, EXPERTS, ROUTED
 from moescope.hook.recording.progress import Passes
@@ -31,6 +32,7 @@ class Publisher:
         folder: Folder,
         identity: Identity,
         passes: Passes,
+        auditor: Auditor,
         on_error: Callable[[Exception], None],
         *,
         physical: bool,
@@ -43,6 +45,7 @@ class Publisher:
         self._folder = folder
         self._model = identity.model
         self._passes = passes
+        self._auditor = auditor
         self._on_error = on_error
         self._physical = physical
         self._drops = drops
@@ -130,8 +133,9 @@ class Publisher:
                 counts = np.stack([placement.fold(step, self._model.experts) for step in counts])
             else:
                 device_routes = placement.device_load(counts.sum(axis=0))
-        weight = np.array([info.weight for info in infos], np.float32)[:, None]
-        entropy, sampled, nonfinite = slots.logits.transpose(1, 0, 2) * ((weight > 0) & (tokens > 0))
+        weight = np.array([info.weight or 0.0 for info in infos], np.float32)[:, None]
+        examined = np.array([info.weight is not None for info in infos])[:, None]
+        entropy, sampled, nonfinite = slots.logits.transpose(1, 0, 2) * (examined & (tokens > 0))
         cache: list[Array | None] = [None] * 4
         if any(info.cache is not None for info in infos):
             idle = np.zeros((4, tokens.shape[1]))
@@ -155,6 +159,7 @@ class Publisher:
             cache_misses=cache[1],
             cache_bytes=cache[2],
             cache_stall=cache[3],
+            **self._auditor.sums(slots),
         )
         return steps, device_routes
 

@@ -73,6 +73,7 @@ class Recomputation:
         self._chances = chances.to(device, non_blocking=True)
         self._sample: tuple[Tensor, Tensor] | None = None  # the tokens picked, and how many each stands for
         self._samples = 0
+        self._counted: tuple[Tensor, Tensor] | None = None  # the ids and weights behind the last count
 
     @property
     def is_sampling(self) -> bool:
@@ -111,9 +112,20 @@ class Recomputation:
             weights *= (sizes * (picks < tokens)).int()
         if valid is not None and tokens:
             weights *= valid[self._sample[0].clamp(max=tokens - 1)] if self._sample else valid
+        self._counted = ids, weights
         counts = weights.new_zeros(len(ids), self._experts)
         counts.scatter_add_(1, ids.flatten(1), weights[..., None].expand(ids.shape).flatten(1))
         return counts.new_zeros(self._layers, self._experts).index_copy_(0, self._rows, counts)
+
+    def with_counted(self, ids: Tensor) -> Tensor | None:
+        """ids [L, T, k], with the routes of the last `count` where a layer gave none. None if that took a sample."""
+        if self._sample or self._counted is None:
+            return None
+        counted, weights = self._counted
+        given = ids[self._rows]
+        return ids.index_copy(
+            0, self._rows, given.where((given >= 0) | (weights[..., None] == 0), counted.to(ids.dtype))
+        )
 
     def _choose(self, logits: Tensor) -> Tensor:
         parts = zip(logits.split([len(rules) for rules in self._groups]), self._groups, strict=True)

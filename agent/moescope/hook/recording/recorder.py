@@ -8,7 +8,7 @@ import multiprocessing.util
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -18,13 +18,18 @@ from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
 from moescope.exchange.reports import Reports, Unseen
 from moescope.hook.facts import gpu_uuids
+from moescope.hook.recording.auditor import Auditor
 from moescope.hook.recording.counting import EXTRA_COLUMNS, Counts, Layers, RouteCounter
 from moescope.hook.recording.entropy import Sample, Sampler, examine
+from moescope.hook.recording.excerpts import Excerpt, Excerpter, Positions
 from moescope.hook.recording.pools import before_each_result
 from moescope.hook.recording.progress import Pass, Passes
 from moescope.hook.recording.publisher import Publisher
 from moescope.hook.recording.ring import INPUT_TOKENS, Ring, SlotInfo
 from moescope.hook.recording.sketch import sketch_logits
+from moescope.routing import agreement
+from moescope.routing.actions import ROUTER_ACTIONS
+from moescope.routing.audit import RouteLimits
 from moescope.routing.model import Model
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
@@ -76,11 +81,15 @@ class Recorder:
         drops: bool = False,
         scoring: str | None = None,
         remedy: str = "",
+        limits: Sequence[RouteLimits | None] | None = None,
+        first_stage: bool = True,
     ) -> None:
         """`slots`: the ids are physical, below this number, and `place` maps them. `drops`: the engine really drops.
 
         `scoring` names a key of entropy.LOG_SCORES, where the model's own does not apply to what `end` gets.
         `remedy` is logged if a layer turns out to miss whole steps, as it does in a fused kernel.
+        `limits` are what each layer may choose, or None for one whose ids follow no rule; by default, any k experts.
+        `first_stage`: its layers are the model's first, which the token table follows.
         """
         self.identity = identity
         self.folder = folder or Folder.at()
@@ -91,6 +100,10 @@ class Recorder:
         self._stopped = False
         self._slots = slots
         self._drops = drops
+        self._limits = limits or [RouteLimits()] * len(identity.model.layers)
+        self._first_stage = first_stage
+        self._reloads = 0
+        self._optional_audits = self.optional("audits")
         self.scoring = scoring or identity.model.scoring
         self._sampler = Sampler(identity.model.experts)
         self._placement: Placement | None = None
@@ -149,6 +162,9 @@ class Recorder:
         inputs: torch.Tensor | None = None,
         cache: Array | None = None,
         recomputed: Counts | None = None,
+        first_row: int | None = 0,
+        positions: Positions | None = None,
+        first_ids: Callable[[], torch.Tensor | None] | None = None,
     ) -> None:
         """Records the pass. Tensors of L layers may also be sequences, with None for a layer that was not seen.
 
@@ -156,6 +172,8 @@ class Recorder:
         valid [T]: False for padding. scheduled: this rank's tokens by the engine's count; by default, those seen.
         inputs [T]: token ids, which never leave the process. cache [4, L]: see ring.SlotInfo.
         recomputed: further routes, of layers that gave no ids.
+        first_row: the row of the ids at which `inputs` begin; None if the rows are not just the tokens, in their order.
+        positions: of a step with a prompt in it. first_ids gives the first layers' ids, where `routes` lack them.
         """
         with self.guard, self._lock, torch.inference_mode():
             info = SlotInfo(phase, scheduled, self.identity.model.top_k, self._placement, cache, step.timed)
@@ -171,15 +189,23 @@ class Recorder:
             examined = None
             if step.sample is not None and logits is not None:
                 real = None if valid is None else valid[step.sample.rows]
-                examined = self._examine(logits, real)
+                examined = self._examine(logits, real, self.scoring if step.sample.weight else None)
                 if tap := self.tap:
                     tap(logits, real)
-                info.weight = 0.0 if examined is None else step.sample.weight
-            if inputs is not None:
+                info.weight = None if examined is None else step.sample.weight
+            rows = range(0)  # of the ids, for the inputs that are kept
+            if inputs is not None and (tokens := inputs.shape[0]):
                 if valid is not None:
                     inputs = torch.where(valid, inputs.to(device, non_blocking=self._cuda), -1)
-                if inputs.shape[0] > INPUT_TOKENS:
-                    inputs = inputs[:: -(-inputs.shape[0] // INPUT_TOKENS)].contiguous()
+                rows = range(first_row or 0, (first_row or 0) + tokens, -(-tokens // INPUT_TOKENS))
+                if rows.step > 1:
+                    inputs = inputs[:: rows.step].contiguous()
+            with self._optional_audits:
+                if positions is not None:
+                    info.excerpt.positions = self._excerpter.positions(positions, valid)
+                ids = routes.ids if isinstance(routes, Counts) else routes
+                if ids is not None and first_row is not None and not self._is_steered():
+                    self._excerpt_routes(info.excerpt, step, ids, valid, rows, first_ids)
             self._ring.push(info, examined, inputs)
             if len(self._ring) == self._ring.size // 2:
                 self._publisher.wake()
@@ -229,7 +255,8 @@ class Recorder:
             self.publish_soon()
 
     def relabel(self, model: Model) -> None:
-        """For new weights of the same shape."""
+        """For new weights of the same shape. They get a new token table."""
+        self._reloads += 1
         self.identity = self._publisher.writer.identity = replace(self.identity, model=model)
         self.publish_soon()
 
@@ -284,8 +311,10 @@ class Recorder:
             before_each_result(_flush_new_steps)
 
     def _start(self, device: torch.device) -> None:
+        physical = self._slots is not None
+        auditor = Auditor(self.identity.model, self._limits, physical=physical)
         self._publisher = Publisher(
-            self.folder, self.identity, self._passes, self.fail, physical=self._slots is not None, drops=self._drops
+            self.folder, self.identity, self._passes, auditor, self.fail, physical=physical, drops=self._drops
         )
         self._publisher.writer.placement, self._publisher.writer.reports = self._placement, self.reports
         if self._remedy:
@@ -298,19 +327,43 @@ class Recorder:
         model = self.identity.model
         self._ring = Ring(len(model.layers), (self._slots or model.experts) + EXTRA_COLUMNS, device)
         self._counter = RouteCounter(self._ring.counts)
+        self._excerpter = Excerpter(self._ring.arena, model.top_k, device)
         self._cuda = device.type == "cuda"
         self._publisher.rings = [*(ring for ring in self._publisher.rings if len(ring)), self._ring]
 
-    def _examine(self, logits: Layers, valid: torch.Tensor | None) -> torch.Tensor | None:
+    def _is_steered(self) -> bool:
+        """Steering moves routes on purpose, and a cooled-down expert can force a tie, so no route is examined then."""
+        report = self.reports.steering
+        return report is not None and any(action in ROUTER_ACTIONS for action in report.actions)
+
+    def _excerpt_routes(
+        self,
+        excerpt: Excerpt,
+        step: Step,
+        ids: Layers,
+        valid: torch.Tensor | None,
+        inputs: range,
+        first_ids: Callable[[], torch.Tensor | None] | None,
+    ) -> None:
+        """`inputs` are the rows whose token ids go into the slot."""
+        if step.sample is not None and step.sample.weight:
+            excerpt.routes = self._excerpter.routes(ids, valid)
+        if self._first_stage and inputs and self._excerpter.feeds_table(inputs.stop - inputs.start, len(inputs)):
+            first = ids if first_ids is None else first_ids()
+            if first is not None:
+                excerpt.reloads = self._reloads
+                excerpt.first_routes = self._excerpter.first_routes(first[: agreement.LAYERS], inputs)
+
+    def _examine(self, logits: Layers, valid: torch.Tensor | None, scoring: str | None) -> torch.Tensor | None:
         if isinstance(logits, torch.Tensor):
-            return examine(logits, valid, self.scoring)
+            return examine(logits, valid, scoring)
         device = self._ring.device
         seen = [
             rows if rows.device == device else rows.to(device, non_blocking=True) for rows in logits if rows is not None
         ]
         if not seen:
             return None
-        examined = examine(torch.stack(seen), valid, self.scoring)
+        examined = examine(torch.stack(seen), valid, scoring)
         if len(seen) == len(logits):
             return examined
         columns, nothing = iter(examined.unbind(1)), examined.new_zeros(3)

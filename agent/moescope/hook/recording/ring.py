@@ -7,11 +7,14 @@ ring is full, the newest slot is overwritten: that merges steps and loses no cou
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
+from moescope.hook.recording import host
+from moescope.hook.recording.arena import Arena
+from moescope.hook.recording.excerpts import Excerpt
 from moescope.hook.recording.progress import Pass
 from moescope.routing.placement import Placement
 from moescope.routing.steps import MIXED, Array
@@ -31,7 +34,9 @@ class SlotInfo:
     placement: Placement | None
     cache: Array | None = None  # [4, L] lookups, misses, bytes, seconds
     timed: Pass | None = None  # the pass whose time is the step's
-    weight: float = 0.0  # tokens that each examined row of logits stands for; 0 if none was examined
+    weight: float | None = None  # that of the sample of logits; None if none was examined
+    excerpt: Excerpt = field(default_factory=Excerpt)
+    arena_used: int = 0
     inputs: int = 0
     passes: int = 1
     stamp: int = 0
@@ -48,7 +53,8 @@ class SlotInfo:
             self.scheduled += earlier.scheduled
         if self.cache is not None and earlier.cache is not None:
             self.cache = self.cache + earlier.cache
-        self.weight = self.weight or earlier.weight
+        if self.weight is None:
+            self.weight = earlier.weight
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class Slots:
 
     infos: list[SlotInfo]
     counts: Array  # [S, L, columns] of each step
-    logits: Array  # [S, 3, L] see hook.recording.entropy.examine; stale where an info's weight is 0
+    logits: Array  # [S, 3, L] see hook.recording.entropy.examine; stale where an info's weight is None
     inputs: Array  # each info's `inputs` token ids, end to end; -1 is padding
 
 
@@ -69,6 +75,7 @@ class Ring:
         self.device = device
         self.counts = torch.zeros(layers, columns, dtype=torch.int32, device=device)
         self._queued = device.type == "cuda"
+        self.arena = Arena(queued=self._queued)
         self._count_slots, self._counts = self._host(torch.int32, layers, columns)
         self._logit_slots, self._logits = self._host(torch.float32, 3, layers)
         self._input_slots, self._inputs = self._host(torch.int64, INPUT_TOKENS)
@@ -78,7 +85,7 @@ class Ring:
         self._stamp_values = torch.arange(_STAMPS, dtype=torch.int32, device=device) if self._queued else None
         self._infos: dict[int, SlotInfo] = {}
         self._taken: Array = np.zeros((layers, columns), np.int32)
-        self._pushes = self._head = self._tail = 0
+        self._pushes = self._head = self._tail = self._arena_taken = 0
 
     def __len__(self) -> int:
         return self._head - self._tail
@@ -99,11 +106,16 @@ class Ring:
             self._pushes += 1
             info.stamp = self._pushes % _STAMPS
             self._stamp_slots[slot].copy_(self._stamp_values[info.stamp], True)
+        info.arena_used = self.arena.used
         self._infos[slot] = info
         self._head += not full
 
     def take(self) -> Slots | None:
-        """The oldest finished slots that share a placement. Never the newest of a full ring, which may be rewritten."""
+        """The oldest finished slots that share a placement. Never the newest of a full ring, which may be rewritten.
+
+        Their excerpts hold until the next call.
+        """
+        self.arena.released = self._arena_taken
         first = self._tail % self.size
         infos: list[SlotInfo] = []
         for slot in range(first, min(first + min(len(self), self.size // 2), self.size)):
@@ -122,9 +134,10 @@ class Ring:
         self._taken[:] = cumulative[-1]
         inputs = np.concatenate([ids[: info.inputs] for ids, info in zip(self._inputs[taken], infos, strict=True)])
         slots = Slots(infos, counts, self._logits[taken].copy(), inputs)
+        self._arena_taken = infos[-1].arena_used
         self._tail += len(infos)
         return slots
 
     def _host(self, dtype: torch.dtype, *shape: int) -> tuple[tuple[torch.Tensor, ...], Array]:
-        buffer = torch.zeros(self.size, *shape, dtype=dtype, device="cpu", pin_memory=self._queued)
-        return buffer.unbind(), buffer.numpy()
+        slots, values = host.buffer(dtype, self.size, *shape, pinned=self._queued)
+        return slots.unbind(), values

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -141,6 +141,7 @@ class Staging:
         if self._recomputation:
             gave_no_ids = (self.ids[:, :tokens, 0] < 0).all(1, keepdim=True)  # A layer may give both; its ids count.
             known["recomputed"] = Counts(self._recomputation.count(tokens, known.get("valid")) * gave_no_ids)
+            known["first_ids"] = partial(self._recomputation.with_counted, self.ids[:, :tokens])
             if self._recomputation.is_sampling and (report := self._recorder.reports.recomputed):
                 self._recorder.reports.recomputed = Recomputed(report.layers, time.monotonic())
         self._recorder.end(step, phase, self.ids[:, :tokens], logits, **known)

@@ -18,6 +18,7 @@ from moescope.hook.facts import identify
 from moescope.hook.override import Method, intercept, override
 from moescope.hook.recording.counting import Counts
 from moescope.hook.recording.recorder import Recorder, Step
+from moescope.hook.recording.signatures import signatures
 from moescope.hook.steering.tuner import Tuner
 from moescope.hook.transforms import in_transform
 from moescope.routing.actions import ROUTER_ACTIONS
@@ -39,6 +40,7 @@ class _GateResult(NamedTuple):
     chosen: Tensor  # [E] routes, before any drop
     kept: Tensor  # [] routes dispatched
     logits: Tensor | None  # [R, E]
+    ids: Tensor | None = None  # [T, k], which only the sparse form has
 
 
 class _OpenStep(NamedTuple):
@@ -58,7 +60,9 @@ class DeepSpeedHook:
         identity = identify(
             model, "deepspeed", [device], rank=rank, ranks=ranks, home=home, replica=rank // stack.copies
         )
-        self.recorder = Recorder(identity, device, folder, drops=any(gate.drop_tokens for gate in gates))
+        # The model around the gates may reorder its tokens, so their ids cannot be matched for the token table.
+        drops = any(gate.drop_tokens for gate in gates)
+        self.recorder = Recorder(identity, device, folder, drops=drops, first_stage=False)
         if spread:
             self.recorder.place(Placement.in_order(len(gates), model.experts, stack.devices))
         self._thread = threading.local()
@@ -145,7 +149,7 @@ class DeepSpeedHook:
             elif (sample := current.step.sample) is not None:
                 # The gate keeps its logits to itself, so those of the few sampled rows are worked out again.
                 logits = nn.functional.linear(hidden[sample.rows].detach().float(), gate.wg.weight.detach().float())
-            current.layers[row] = _GateResult(chosen, kept, logits)
+            current.layers[row] = _GateResult(chosen, kept, logits, output[3].T if len(output) == 7 else None)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self, current: _OpenStep, first_input: Tensor | None) -> None:
@@ -156,11 +160,14 @@ class DeepSpeedHook:
             unseen = _GateResult(torch.zeros_like(first.chosen), torch.zeros_like(first.kept), None)
             results = [current.layers.get(row, unseen) for row in range(len(self.stack.gates))]
             chosen = torch.stack([result.chosen for result in results])
-            counts = Counts(chosen, chosen.sum(1) - torch.stack([result.kept for result in results]))
+            dropped = chosen.sum(1) - torch.stack([result.kept for result in results])
+            counts = Counts(chosen, dropped, [result.ids for result in results])
             shape = None if first.logits is None else first.logits.shape
-            logits = [own if own is not None and own.shape == shape else None for _, _, own in results]
+            logits = [own if own is not None and own.shape == shape else None for _, _, own, _ in results]
             phase = DECODE if first_input is not None and _token_shape(first_input)[1:] == (1,) else PREFILL
-            inputs = None if first_input is None or first_input.is_floating_point() else first_input.flatten()
+            inputs = None
+            if first_input is not None:
+                inputs = signatures(first_input) if first_input.is_floating_point() else first_input.flatten()
             self.recorder.end(current.step, phase, counts, logits, inputs=inputs)
 
 

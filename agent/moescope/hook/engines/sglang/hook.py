@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +13,14 @@ from moescope.hook.engines.sglang import seams
 from moescope.hook.engines.sglang.checks import checkable, checks_in
 from moescope.hook.engines.sglang.layers import SglangLayer, describe, ids_are_slots, read_placement, with_digests
 from moescope.hook.engines.sglang.ranks import OwnRows, SglangRank, label
-from moescope.hook.engines.sglang.rules import routing_rule
+from moescope.hook.engines.sglang.rules import route_limits, routing_rule
 from moescope.hook.engines.sglang.steering import FUSED, SglangSteering, refuse_everything
 from moescope.hook.facts import identify
 from moescope.hook.recording.checks import CheckRows
+from moescope.hook.recording.excerpts import Positions
 from moescope.hook.recording.recomputation import RoutingRule
 from moescope.hook.recording.recorder import Recorder, Step
+from moescope.hook.recording.signatures import signatures
 from moescope.hook.recording.staging import Staging
 from moescope.routing.steps import DECODE, MIXED, PREFILL
 
@@ -40,6 +42,7 @@ class _Begun(NamedTuple):
     tokens: int = 0
     inputs: torch.Tensor | None = None
     checks: Sequence[CheckRows] = ()
+    positions: Positions | None = None
 
 
 class SglangHook:
@@ -77,7 +80,11 @@ class SglangHook:
         peers = {"replica": at.replica * at.groups + at.group, "lockstep": at.replica}
         identity = identify(model, "sglang", [device], label(), rank=at.rank, ranks=at.ranks, home=at.home, **peers)
         remedy = CONTEXT_PARALLEL if self._split_prompts else UNSEEN
-        self.recorder = Recorder(identity, device, slots=self._slots, remedy=remedy)
+        limits = [route_limits(layer, runner.model_config) for layer in layers]
+        first_stage = seams.call(seams.PARALLEL).pp_rank == 0
+        self.recorder = Recorder(
+            identity, device, slots=self._slots, remedy=remedy, limits=limits, first_stage=first_stage
+        )
         for part, why in absent.items():
             self.recorder.without(part, why)
         self._wants_logits = self._has("logits")
@@ -148,11 +155,20 @@ class SglangHook:
             if step is None:
                 return _Begun()
             self.rows.staging = staging
-            return _Begun(step, self._phase(mode), tokens, batch.input_ids, checks)
+            # A prompt that came as vectors has made-up ids.
+            inputs = batch.input_ids if batch.input_embeds is None else signatures(batch.input_embeds)
+            phase = self._phase(mode)
+            return _Begun(step, phase, tokens, inputs, checks, self._positions(batch, phase, tokens))
         return _Begun()
 
     def end(
-        self, step: Step | None, phase: int, tokens: int, inputs: torch.Tensor | None, checks: Sequence[CheckRows]
+        self,
+        step: Step | None,
+        phase: int,
+        tokens: int,
+        inputs: torch.Tensor | None,
+        checks: Sequence[CheckRows],
+        positions: Positions | None,
     ) -> None:
         self.recorder.leave()
         if step is None:
@@ -168,11 +184,23 @@ class SglangHook:
                 ids.copy_(self._layers[run.start].without_gaps(ids))
             inputs = None if inputs is None else inputs[share.start : share.stop]
             checks = [check.within(share, 0) for check in checks]
-            if counted != len(share):  # The rows are not in the batch's order.
+            in_order = counted == len(share)
+            if not in_order:
                 checks = [check._replace(position=None) for check in checks]
             sampled = sampled if self._wants_logits else 0
-            staging.end(step, phase, counted, sampled, checks=checks, scheduled=len(share), inputs=inputs)
+            known: dict[str, Any] = {"scheduled": len(share), "inputs": inputs, "positions": positions}
+            staging.end(step, phase, counted, sampled, checks=checks, first_row=0 if in_order else None, **known)
             self._follow_placement()
+
+    def _positions(self, batch: Any, phase: int, tokens: int) -> Positions | None:
+        """Those of a batch of prompts. Rotary ones for images are kept apart from them, and drafts form trees."""
+        if phase != DECODE and self._position.shard == 0 and self._has("phase"):
+            with self.recorder.optional("positions"):
+                lengths, drafts = batch.extend_seq_lens_cpu, getattr(batch.spec_info, "positions", None)
+                if lengths is not None and sum(lengths) == tokens and batch.positions is not None and drafts is None:
+                    # A copy, since scoring several items at once rewrites them in place, on purpose.
+                    return Positions(batch.positions[:tokens].clone(), list(accumulate(lengths)))
+        return None
 
     def _checks(self, batch: Any, tokens: int) -> list[CheckRows]:
         if PREFIX in "".join(batch.rids or ()) and self._has("checks"):

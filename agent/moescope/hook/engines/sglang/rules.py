@@ -1,12 +1,25 @@
-"""The rule by which a layer's kernel chooses experts, worked out from what SGLang gives that kernel."""
+"""What a layer may choose, and the rule by which its kernel chooses, worked out from what SGLang gives that kernel."""
+
+from typing import Any
 
 from moescope.hook.engines.sglang import seams
 from moescope.hook.engines.sglang.layers import SglangLayer
 from moescope.hook.recording.recomputation import RoutingRule
+from moescope.routing.audit import RouteLimits
 
 # FlashInfer's routing methods, with "" for the kernel's default. Given neither a bias nor groups, each of them takes
 # the k largest logits, and they differ only in the weights.
 _BY_LOGITS = ("", "Default", "Renormalize", "RenormalizeNaive", "TopK", "Llama4", "Sigmoid", "SigmoidRenorm")
+
+
+def route_limits(layer: SglangLayer, model_config: Any) -> RouteLimits | None:
+    """None for a layer that looks its choice up by the token's id."""
+    if (config := layer.config) is None:
+        return None
+    null_experts = bool(getattr(model_config.hf_text_config, "zero_expert_num", 0))
+    if config.use_grouped_topk and config.num_expert_group and config.topk_group:
+        return RouteLimits(config.num_expert_group, config.topk_group, null_experts)
+    return RouteLimits(null_experts=null_experts)
 
 
 def routing_rule(layer: SglangLayer) -> RoutingRule | None:

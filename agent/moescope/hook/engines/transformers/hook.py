@@ -21,10 +21,13 @@ from torch import nn
 
 from moescope.exchange.folder import Folder
 from moescope.hook.engines.transformers.checking import CHECKING
+from moescope.hook.engines.transformers.inputs import Inputs
 from moescope.hook.engines.transformers.layers import Probe, RoutedStack
+from moescope.hook.engines.transformers.limits import route_limits
 from moescope.hook.engines.transformers.padding import Padding, follow_generation
 from moescope.hook.facts import identify
 from moescope.hook.override import Method, intercept, override
+from moescope.hook.recording.excerpts import Positions
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.transforms import in_transform
 from moescope.routing.steps import DECODE, PREFILL, Array
@@ -62,7 +65,8 @@ class TransformersHook:
         mesh = getattr(model, "_device_mesh", None) if getattr(model, "_tp_size", None) else None
         rank, ranks = (mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)) if mesh is not None else (0, 1)
         identity = identify(stack.model, "transformers", devices, rank=rank, ranks=ranks)
-        self.recorder = Recorder(identity, _counting_device(devices), folder, scoring=stack.logits_scoring)
+        device, limits = _counting_device(devices), route_limits(stack)
+        self.recorder = Recorder(identity, device, folder, scoring=stack.logits_scoring, limits=limits)
         self.recorder.unseen([layer.number for layer in stack.layers if not layer.visible], _REMEDY)
         self._owner = rank == 0
         self._thread = _Thread()
@@ -73,6 +77,7 @@ class TransformersHook:
         _HOOKS[self._key] = self
         undo.callback(self.recorder.close)
         intercept(stack.module, "forward", self._step, undo)
+        self._inputs = Inputs(model, stack.module, undo)
         follow_generation(model, self._padding, undo)
         for row, layer in enumerate(stack.layers):
             if layer.takes_ids:
@@ -89,12 +94,13 @@ class TransformersHook:
         if CHECKING.active:
             return original(module, *args, **kwargs)
         compiling = torch.compiler.is_compiling()
-        step = batch = None
+        step = batch = used = None
+        arguments = dict(zip(self._positional, args, strict=False)) | kwargs
         try:
-            arguments = dict(zip(self._positional, args, strict=False)) | kwargs
             batch = self._batch(arguments)
             if batch is not None and not compiling:
                 step = self._begin(batch[0], _context(arguments))
+                self._inputs.begin(prefill=batch[1] == PREFILL)
         except Exception as error:
             self.recorder.fail(error)
         current, layers = self._thread.routes, len(self.stack.layers)
@@ -108,12 +114,21 @@ class TransformersHook:
             current.ids = current.logits = None
             if not compiling:
                 self.recorder.leave(timed=returned)
+                used = self._inputs.end()
         if batch is not None and ids is not None:
             if step is None:
                 _end_compiled(self._effect, self._key, ids, logits, *batch)
             else:
-                self._end(step, ids, logits, *batch)
+                self._end(step, ids, logits, *batch, self._positions(arguments, used, *batch[:2]))
         return output
+
+    def _positions(
+        self, arguments: dict[str, Any], used: torch.Tensor | None, tokens: int, phase: int
+    ) -> Positions | None:
+        if phase == PREFILL:
+            with self.recorder.optional("positions"):
+                return self._inputs.positions(arguments, used, tokens)
+        return None
 
     def _batch(self, arguments: dict[str, Any]) -> tuple[int, int, torch.Tensor | None, torch.Tensor | None] | None:
         """The call's tokens, phase, real rows and token ids."""
@@ -128,7 +143,7 @@ class TransformersHook:
         if type(arguments.get("cache")).__name__ == "HookedDummyCache":  # Continuous batching is sizing its cache.
             return None
         phase = DECODE if isinstance(longest, int | torch.SymInt) and longest == 1 else PREFILL
-        return batch * length, phase, valid, inputs.flatten() if inputs is not None and inputs.ndim == 2 else None
+        return batch * length, phase, valid, self._inputs.tokens(inputs, source)
 
     def _begin(self, tokens: int, context: int = 0, *, timed: bool = True) -> Step | None:
         for callback in self.before_step:
@@ -145,16 +160,17 @@ class TransformersHook:
         phase: int,
         valid: torch.Tensor | None,
         inputs: torch.Tensor | None,
+        positions: Positions | None = None,
     ) -> None:
         with self.recorder.guard:
             if ids[0] is not None and ids[-1] is not None:
                 self.recorder.move(ids[0].device if ids[-1].is_cpu else ids[-1].device)
                 if ids[0].shape[:-1].numel() != tokens:  # The model added or merged tokens, so the mask does not fit.
-                    valid = inputs = None
+                    valid = inputs = positions = None
             elif all(own is None for own in ids):  # A kernel has taken the place of the blocks.
                 self.recorder.unseen(list(self.stack.model.layers), _REMEDY)
             cache = self.cache_counters() if self.cache_counters else None
-            self.recorder.end(step, phase, ids, logits, valid=valid, inputs=inputs, cache=cache)
+            self.recorder.end(step, phase, ids, logits, valid=valid, inputs=inputs, cache=cache, positions=positions)
 
 
 def _context(arguments: dict[str, Any]) -> int:

@@ -13,6 +13,7 @@ from moescope.exchange.checks import check_id
 from moescope.hook.engines.vllm import seams
 from moescope.hook.override import Method, intercept
 from moescope.hook.recording.checks import CheckRows, find_checks
+from moescope.hook.recording.excerpts import Positions
 from moescope.routing.steps import DECODE, MIXED, PREFILL, Array
 
 
@@ -39,6 +40,11 @@ class V2Batches:
     def phase(self, checking: bool) -> int:
         batch = self._runner.execute_model_state.input_batch
         return _phase(batch.is_prefilling_np, batch.req_ids if checking else None)
+
+    def positions(self, tokens: int) -> Positions:
+        """Those of the sequence. A multimodal model's rotary positions are kept apart from them."""
+        batch = self._runner.execute_model_state.input_batch
+        return Positions(batch.positions[:tokens], batch.query_start_loc)  # Only the device's starts are always right.
 
     def checks(self, scheduled: Mapping[str, int]) -> list[CheckRows]:
         batch = self._runner.execute_model_state.input_batch
@@ -67,10 +73,17 @@ class V1Batches:
         if context is None:
             return None
         padded = context.batch_descriptor.num_tokens
-        return Rows(scheduled, padded, context.ubatch_slices is not None, self._runner.input_ids.gpu)
+        inputs = self._runner.input_ids.gpu[:scheduled]
+        if self._runner.enable_prompt_embeds:  # Such a prompt's rows keep the ids of some earlier request.
+            inputs = inputs * self._runner.is_token_ids.gpu[:scheduled]
+        return Rows(scheduled, padded, context.ubatch_slices is not None, inputs)
 
     def phase(self, checking: bool) -> int:
         return _phase(self._prefilling(), self._runner.input_batch.req_ids if checking else None)
+
+    def positions(self, tokens: int) -> Positions:
+        runner = self._runner
+        return Positions(runner.positions[:tokens], runner.query_start_loc.gpu[: runner.input_batch.num_reqs])
 
     def checks(self, scheduled: Mapping[str, int]) -> list[CheckRows]:
         batch = self._runner.input_batch

@@ -15,7 +15,7 @@ from moescope.hook.engines.vllm.checks import checkable
 from moescope.hook.engines.vllm.layers import VllmLayer, describe, is_opaque, with_digests
 from moescope.hook.engines.vllm.placement import follow_placement
 from moescope.hook.engines.vllm.ranks import VllmRank, label
-from moescope.hook.engines.vllm.rules import rule_of
+from moescope.hook.engines.vllm.rules import limits_of, rule_of
 from moescope.hook.engines.vllm.steering import make_tuner, update_of
 from moescope.hook.engines.vllm.taps import Tap, hook_layer, make_tap, slow_kernels, takes_capture
 from moescope.hook.facts import identify
@@ -26,7 +26,7 @@ from moescope.hook.recording.recorder import Recorder, Step
 from moescope.hook.recording.staging import Staging
 from moescope.hook.steering.router import armed
 from moescope.hook.steering.tuner import Tuner
-from moescope.routing.steps import MIXED
+from moescope.routing.steps import DECODE, MIXED
 
 FUSED = (
     "A fused path skips their router, and watching never picks a slower one unasked. "
@@ -54,7 +54,9 @@ class VllmHook:
         # Data-parallel replicas share their experts, so all ranks are in lockstep.
         position = {"rank": at.rank, "ranks": at.ranks, "home": at.home, "replica": at.replica}
         identity = identify(model, "vllm", [worker.device], label(parallel), **position)
-        self.recorder = recorder = Recorder(identity, worker.device, remedy=FUSED)
+        limits = [limits_of(layer) for layer in layers]
+        recorder = Recorder(identity, worker.device, remedy=FUSED, limits=limits, first_stage=at.stage == 0)
+        self.recorder = recorder
         self._optional_phase, self._optional_logits = recorder.optional("phase"), recorder.optional("logits")
         self._staging: Staging | None = None
         self._tuner: Tuner | None = None
@@ -203,5 +205,8 @@ class VllmHook:
                 checks = [check.within(own, own.start) for check in self._batches.checks(requests)]
             if any(check.position == 0 for check in checks):  # Free memory changes as the engine serves.
                 self._report_checkable()
-        known = {"scheduled": len(own), "inputs": inputs}
+        known: dict[str, Any] = {"scheduled": len(own), "inputs": inputs, "first_row": own.start}
+        if phase != DECODE and self._position.shard == 0 and self._parallel.prefill_context_parallel_size == 1:
+            with self.recorder.optional("positions"):
+                known["positions"] = self._batches.positions(tokens)
         staging.end(step, phase, tokens, len(sampled), start=sampled.start, checks=checks, **known)

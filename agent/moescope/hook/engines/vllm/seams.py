@@ -52,6 +52,7 @@ COUNTING = (
     _reads(f"{MOE}.runner.moe_runner:MoERunner", "_forward_entry gate is_monolithic moe_config routed_experts router"),
     _reads(f"{MOE}.router.base_router:BaseRouter", "capture_fn set_capture_fn"),
     _reads(f"{MOE}.router.zero_expert_router:ZeroExpertRouter", "zero_expert_type"),
+    _reads(f"{MOE}.router.grouped_topk_router:GroupedTopKRouter", "num_expert_group topk_group"),
     _reads(
         f"{MOE}.routed_experts:RoutedExperts",
         "custom_routing_function e_score_correction_bias num_expert_group scoring_func use_grouped_topk",
@@ -75,7 +76,7 @@ V1_FORWARD = Seam(f"{_V1}._model_forward")
 V1_BATCH = (
     V1_FORWARD,
     Seam(f"{_V1}.execute_model", takes=["scheduler_output"]),
-    _reads(_V1, "eplb_state input_batch input_ids"),
+    _reads(_V1, "enable_prompt_embeds eplb_state input_batch input_ids is_token_ids positions query_start_loc"),
     _reads("vllm.v1.utils:CpuGpuBuffer", "gpu"),
     _reads("vllm.v1.worker.gpu_input_batch:InputBatch", "num_computed_tokens_cpu num_prompt_tokens num_reqs req_ids"),
 )
@@ -83,6 +84,7 @@ V2_BATCH = (
     _reads(f"{_V2}:GPUModelRunner", "eplb_state execute_model_state"),
     _reads(f"{_V2}:ExecuteModelState", "attn_metadata input_batch"),
     _reads(f"{_V2}:InputBatch", "input_ids is_prefilling_np num_tokens num_tokens_after_padding"),
+    _reads(f"{_V2}:InputBatch", "positions query_start_loc"),
 )
 
 KERNEL = Seam(f"{MOE}.routed_experts:RoutedExperts.forward_monolithic", takes=["router_logits"])
