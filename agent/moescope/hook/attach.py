@@ -20,6 +20,7 @@ from moescope.hook.engines.transformers.hook import TransformersHook
 from moescope.hook.engines.transformers.layers import RoutedStack, find_layers
 from moescope.hook.engines.transformers.reloading import follow_reloads
 from moescope.hook.engines.transformers.steering import TransformersSteering
+from moescope.hook.gpu_reader import start_gpu_reader
 
 # By the id of the watched stack. The model's wrappers keep a handle alive, and nothing here keeps the model alive.
 _HANDLES: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
@@ -72,6 +73,7 @@ def attach(
     model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
     folder = Folder.at(dir)
     stack = find_gates(model) or find_layers(model)
+    start_gpu_reader(folder)
     handle = _HANDLES.get(id(stack.module))
     if handle and not handle.explicit and (handle.hook.recorder.folder != folder or cache_size is not None):
         handle.detach()  # The program's own arguments take precedence over those of `moescope run`.
