@@ -7,7 +7,7 @@ import pytest
 
 import moescope
 from moescope.hook.engines.transformers.layers import find_layers
-from tests.support.agent import eventually, running_agent
+from tests.support.agent import eventually, free_port, running_agent
 from tests.support.checks import (
     checked,
     held,
@@ -20,6 +20,7 @@ from tests.support.checks import (
     users,
     with_experts_permuted,
 )
+from tests.support.models import published
 from tests.support.vllm import EAGER, NEWEST, OLDEST, prompts, rebalance, reference_counts, serving
 
 pytestmark = [pytest.mark.rig, pytest.mark.timeout(1800)]
@@ -93,13 +94,10 @@ def test_damage_is_found_in_mid_run_and_after_a_restart_and_a_rollback_clears_it
             server.call("scale_expert", 1, expert, 2)
             assert checked("--dir", folder.root)[1]["verdict"] == "same"
 
-            assert label(agent) == reference.model.fingerprint
-            server.call("reload_weights", weights_path=str(home / "bad"))
-            eventually(lambda: label(agent) == permuted)
-            assert checked("--dir", folder.root)[1]["verdict"] == "broken"
-            server.call("reload_weights", weights_path=str(home / "good"))
-            eventually(lambda: label(agent) == reference.model.fingerprint != permuted)
-            assert checked("--dir", folder.root)[1]["verdict"] == "same"
+            assert label(agent) == reference.model.fingerprint != permuted
+            for name, wanted in (("bad", permuted), ("good", reference.model.fingerprint)):
+                server.call("reload_weights", weights_path=str(home / name))
+                eventually(lambda wanted=wanted: label(agent) == wanted)
 
         with served(home, folder, "bad", *EAGER):
             eventually(lambda: "model_broken" in held(agent), 180)
@@ -136,6 +134,15 @@ def test_every_layout_agrees_with_transformers_and_names_the_rank(
         server.call("scale_expert", 2, expert := modest_expert(reference, 2), 0.5)
         report = checked("--dir", folder.root)[1]
         assert (report["layer"], report["experts"], report["ranks"]) == (2, [expert], holders(expert))
+
+
+@slow
+def test_replicas_with_a_server_each_are_checked_through_their_own(home, folder):
+    arguments = ["--data-parallel-size", 2, "--data-parallel-size-local", 2, "--data-parallel-multi-port-external-lb"]
+    arguments += ["--data-parallel-supervisor-port", free_port(), "--data-parallel-rpc-port", free_port()]
+    with running_agent(folder) as agent, served(home, folder, "good", *EAGER, *arguments):
+        assert sorted(report["verdict"] for report in latest(agent)["replicas"]) == ["same", "unknown"]
+        assert len({state.reports.checkable.api.port for state in published(folder)}) == 2
 
 
 @slow

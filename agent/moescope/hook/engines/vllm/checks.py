@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+from functools import partial
 from typing import Any
 
 from moescope.exchange.reports import Api, Checkable
@@ -13,23 +14,25 @@ from moescope.hook.engines.vllm import seams
 from moescope.hook.engines.vllm.ranks import VllmRank
 from moescope.hook.override import call_after
 from moescope.hook.recording.checks import DISAGGREGATED, NO_TOKENIZER, has_room_for_loss
+from moescope.hook.seams import Target
 
 # Workers do not know the server's address, but they inherit its environment.
 _ADDRESS = "MOESCOPE_SERVER_ADDRESS"
 
 
 def announce_server() -> None:
-    if seams.LAUNCHER in sys.modules and seams.SERVER_ARGUMENTS.exists:
-        call_after(seams.SERVER_ARGUMENTS.target.owner, seams.SERVER_ARGUMENTS.target.name, _note_address)
+    """A supervised server loads its plugins too late to do this itself, so its supervisor does it first."""
+    for module, seam in ((seams.LAUNCHER, seams.SERVER_ARGUMENTS), (seams.SUPERVISOR, seams.SUPERVISED_ARGUMENTS)):
+        if module in sys.modules and seam.exists:
+            call_after(seam.target.owner, seam.target.name, partial(_note_address, seam.target))
 
 
-def _note_address(*args: Any, **kwargs: Any) -> None:
+def _note_address(called: Target, *args: Any, **kwargs: Any) -> None:
     with warn_on_error("cannot tell where this vLLM listens, so it will not be checked"):
-        given = seams.SERVER_ARGUMENTS.target.argument("args", args, kwargs)
+        given = called.argument("args", args, kwargs)
+        port = given.port + called.argument("local_rank", args, kwargs, 0)
         if not given.uds:
-            os.environ[_ADDRESS] = json.dumps(
-                [given.host or "", given.port, bool(given.ssl_keyfile and given.ssl_certfile)]
-            )
+            os.environ[_ADDRESS] = json.dumps([given.host or "", port, bool(given.ssl_keyfile and given.ssl_certfile)])
 
 
 def checkable(worker: Any, position: VllmRank, device: int | None, reloads: int) -> Checkable:
