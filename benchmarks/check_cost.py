@@ -1,10 +1,12 @@
 """What a check of real Granite costs in `vllm serve`, beside a plain request of its size. It needs tests/rigs/vllm."""
 
 import secrets
-import statistics
 import tempfile
 import time
 from pathlib import Path
+
+import numpy as np
+import psutil
 
 from moescope.exchange.checks import new_check_id
 from moescope.exchange.folder import Folder
@@ -17,10 +19,15 @@ from tests.support.vllm import EAGER, serving
 ROUNDS = 5
 
 
-def timed(work):
-    started = time.perf_counter()
+def timed(work, processes):
+    """The seconds that it takes, and the CPU seconds of the engine's processes."""
+
+    def clocks():
+        return np.array([time.perf_counter(), sum(sum(each.cpu_times()[:2]) for each in processes)])
+
+    started = clocks()
     work()
-    return time.perf_counter() - started
+    return clocks() - started
 
 
 def main():
@@ -40,14 +47,19 @@ def main():
 
             work = {
                 "A plain request of that size": ask,
+                "The same with `prompt_logprobs`, which is no check": lambda: ask(prompt_logprobs=0),
+                "The check's request without the loss": lambda: ask(request_id=new_check_id()),
                 "The check's request": lambda: ask(request_id=new_check_id(), prompt_logprobs=0),
                 "`moescope check`, to its verdict": lambda: checked("--dir", folder.root),
             }
-            rounds = [[timed(each) for each in work.values()] for _ in range(ROUNDS)]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    print("| | Time | Ratio |\n|---|---|---|")
+            engine = psutil.Process(server.pid)
+            processes = [engine, *engine.children(recursive=True)]
+            rounds = [[timed(each, processes) for each in work.values()] for _ in range(ROUNDS)]
+    medians = np.median(rounds, axis=0)
+    print("| | Time | Ratio | The engine's CPU time | Ratio |\n|---|---|---|---|---|")
     for name, seconds in zip(work, medians, strict=True):
-        print(f"| {name} | {seconds:.2f} s | {seconds / medians[0]:.2f} |")
+        cells = (f"{own:.2f} s | {own / plain:.2f}" for own, plain in zip(seconds, medians[0], strict=True))
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

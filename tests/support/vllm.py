@@ -53,6 +53,7 @@ def reference_counts(model, prompts, outputs):
 class Server:
     http: httpx.Client
     log: Path
+    pid: int | None = None
 
     def complete(self, prompt, tokens=8, **options):
         """The answer to a greedy request, with its `usage`."""
@@ -144,7 +145,7 @@ def serving(home, model, *arguments, folder=None, rig=NEWEST, tokenizer=False, *
             return http.get("/health").is_success
 
         eventually(ready, 900)
-        yield Server(http, log)
+        yield Server(http, log, child.pid)
 
 
 def rebalance(folder, *arguments):
