@@ -185,13 +185,19 @@ def test_granite_repeats_the_list_and_one_zeroed_expert_of_768_is_named(granite)
 
 
 @pytest.mark.granite
+def test_all_experts_of_a_rank_of_granite_that_returns_zeros_are_named(granite):
+    result = damaged(granite, KNOWN_FAULTS["experts 24 to 31 zeroed in every layer"])
+    assert (result.verdict, result.layer, sorted(result.experts)) == ("broken", 0, list(range(24, 32)))
+
+
+@pytest.mark.granite
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ROUNDINGS | KNOWN_FAULTS)
 def test_granite_is_blamed_for_harm_and_not_for_rounding(granite, name):
     result = damaged(granite, (ROUNDINGS | KNOWN_FAULTS)[name])
     if name in ROUNDINGS:
         assert found(result) in (("same", None, []), ("changed", None, []))
-    elif name != "the last choice repeats the first":  # It costs no more than rounding to 4 bits.
+    else:
         assert result.verdict in ("suspect", "broken")
     if "layer 8" in name:
         assert (result.layer, 5 in result.experts) == (8, True)

@@ -27,7 +27,7 @@ def made_up(layers=16, experts=32, top_k=4, loss=2.0, repeats=True, noise=0.0, s
 
 
 def with_faulty_expert(check, row, expert, size=0.1):
-    """Its tokens differ in every later layer."""
-    logits, tokens = check.sketches.logits.copy(), (check.sketches.ids[row] == expert).any(axis=1)
+    """Its tokens differ in every later layer. `expert` may be several."""
+    logits, tokens = check.sketches.logits.copy(), np.isin(check.sketches.ids[row], expert).any(axis=1)
     logits[row + 1 :, tokens] += size * np.random.default_rng(2).normal(size=logits[row + 1 :, tokens].shape)
     return replace(check, sketches=replace(check.sketches, logits=logits))

@@ -102,6 +102,7 @@ KNOWN_FAULTS = {
     "the last choice repeats the first": lambda d: d.choices(_last_repeats_first),
     "experts 0 to 3 zeroed in the last layer": lambda d: d.experts(scaled(slice(4), 0), [-1], DOWN),
     "experts 0 to 3 zeroed in every layer": lambda d: d.experts(scaled(slice(4), 0), None, DOWN),
+    "experts 24 to 31 zeroed in every layer": lambda d: d.experts(scaled(slice(24, 32), 0), None, DOWN),
     "router weights doubled": lambda d: d.routers(lambda weight: weight * 2),
     "mixing weights times 1.5": lambda d: d.choices(lambda ids, weights, _: (ids, weights * 1.5)),
     "positions doubled": lambda d: d.positions(lambda positions: positions * 2),

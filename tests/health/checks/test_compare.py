@@ -90,3 +90,19 @@ def test_the_list_counts_only_where_the_reference_could_repeat_it():
     assert found(replace(made_up(repeats=False), loss=None), made_up())[0] == "broken"
     assert found(made_up(repeats=False), made_up(repeats=False))[0] == "same"
     assert [found(made_up(repeats=repeats), None)[0] for repeats in (True, False)] == ["unknown", "suspect"]
+
+
+@pytest.mark.parametrize(("experts", "held"), [(32, range(8, 16)), (256, range(96, 128))])
+def test_all_experts_of_one_rank_are_named_though_none_stands_out_alone(experts, held):
+    reference, other = (made_up(experts=experts, top_k=8, noise=0.007, seed=seed) for seed in (1, 2))
+    report = judge_check(with_faulty_expert(other, 8, held), reference)
+    assert (report.verdict, report.layer, sorted(report.experts)) == ("suspect", 11, list(held))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "wanted"), [(slice(0, None, 10), ("same", None, [])), (slice(None), ("suspect", 8, []))]
+)
+def test_other_choices_from_the_same_logits_are_suspect_unless_ties_explain_them(tokens, wanted):
+    check = made_up()
+    check.sketches.ids[5, tokens, 3] = check.sketches.ids[5, tokens, 0]
+    assert found(check, made_up()) == wanted

@@ -63,7 +63,7 @@ def judge_check(check: Check, reference: Check | None) -> CheckReport:
         return _alone(report, check)
     if harm := _harm(check, reference, difference):
         return _blaming(report, *harm, check, difference)
-    if difference.experts or difference.deep:
+    if difference.experts or difference.deep or difference.rerouted:
         return _blaming(report, "suspect", _NOT_ROUNDING, check, difference)
     rise = _rise(check.text_loss, reference.text_loss)
     if difference.beyond_noise or (abs(rise) > _SAME_NATS and not check.speculative and _exact(check, reference)):
@@ -117,7 +117,12 @@ def _blaming(
         where = f" {_PAST_THE_ROUTERS}" if np.isfinite(difference.levels).any() else ""
         return replace(report, verdict=verdict, summary=what + where)
     layer, experts = check.model.layers[difference.row], list(difference.experts)
-    if experts:
+    if difference.rerouted:
+        where = (
+            f"in layer {layer}, whose router has the same logits but chooses otherwise in {difference.rerouted:.0%} of "
+            "the routes, so look at its correction bias and its top-k kernel"
+        )
+    elif experts:
         where = f"in layer {layer}, in the tokens of {numbers('expert', sorted(experts))}"
     elif difference.row == 0:
         where = f"in layer {layer} or before it" if difference.exact else f"in layer {layer} or next to it"

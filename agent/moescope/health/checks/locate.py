@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from moescope.health.checks.blame import blamed_experts, blamed_rank
 from moescope.routing.check import Check, Sketches
 from moescope.routing.steps import Array
 
@@ -17,15 +18,12 @@ _LEVEL_OVER_TYPICAL = 3  # a layer's level over its typical token's error, under
 _LEAST_NOISE = {"bfloat16": 3 * 2.0**-7, "float16": 3 * 2.0**-10, "float32": 2.0**-10}
 _MOST_NOISE = 0.2  # Repeats that differ by more show a fault that comes and goes, which must not hide others.
 _JUMP = 2.5  # Under rounding, a level is at most 1.6 times the highest before it.
-# An expert is blamed if its tokens' errors grow this much more than the others'. At 6 sigmas, rounding reaches 1.4.
-_EXPERT_RATIO = 2.0
-_EXPERT_SIGMAS = 6.0  # so many experts are tested that 5 comes by chance
-_LEAST_SPREAD = 0.05  # of the logarithm of an error
-_FEWEST_TOKENS = 3  # through an expert
-_FEWEST_OTHERS = 16
-_MOST_EXPERTS = 8
 _UNTOUCHED = 50  # An output's error this far below its layer's level is none. Rounding changes every token's output.
 _DEEP_SHARE = 1 / 8  # of the layers; quantised experts differ from the first ones on
+# Rounding moves a share of the routes that is less than the level of the logits' error. Ties, which kernels break
+# differently, move a few more in a hundred in bfloat16.
+_REROUTED_OVER_LEVEL = 5
+_LEAST_REROUTED = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Difference:
     experts: tuple[int, ...] = ()
     deep: bool = False
     exact: bool = True  # If not, it may start in the next layer, before its router.
+    rerouted: float = 0.0  # the share of that layer's routes that differ, if its logits agree too well to explain them
 
 
 def token_errors(ours: Array, theirs: Array, seen: Array) -> Array:
@@ -65,9 +64,10 @@ def locate(check: Check, reference: Check) -> Difference:
     beyond = np.flatnonzero(levels > _JUMP * noise).tolist()
     # A layer's experts show in the next layer's logits, and so does that layer's attention. Their own output, where it
     # is known, tells the two apart, and is all that shows of the last layer.
-    after, output_jumps, last_differs = np.vstack([errors[1:], np.full_like(errors[:1], np.nan)]), None, False
+    after = closest = np.vstack([errors[1:], np.full_like(errors[:1], np.nan)])
+    output_jumps, last_differs = None, False
     if ours.outputs is not None and theirs.outputs is not None:
-        output_errors = token_errors(ours.outputs, theirs.outputs, seen)
+        closest = output_errors = token_errors(ours.outputs, theirs.outputs, seen)
         low, high, highest = (_quantiles(output_errors, share) for share in (1 - _QUANTILE, _QUANTILE, 1))
         output_jumps = _jumps(high, noise)
         in_some_tokens = output_jumps & (low * _UNTOUCHED < high)
@@ -76,13 +76,22 @@ def locate(check: Check, reference: Check) -> Difference:
     starts = np.flatnonzero(jumps & ~np.append(False, jumps[:-1])).tolist() + [layers] * int(last_differs)
     deep = next((start for start in starts if start >= max(2, layers * _DEEP_SHARE)), None)
 
+    def blamed(row: int) -> tuple[int, ...]:
+        alike, typical = _same_routes(ours.ids[row], theirs.ids[row]), noise[row] / _LEVEL_OVER_TYPICAL
+        before, now, ids = errors[max(row - 2, 0) : row + 1, alike], after[row, alike], ours.ids[row, alike]
+        singly = blamed_experts(before.clip(min=typical), now.clip(min=typical), ids)
+        if not singly and row + 1 not in starts:
+            return ()
+        return blamed_rank(closest[row, alike].clip(min=typical), ids, check.model.experts, singly)
+
     for row in range(layers if deep is None else deep):
-        if not jumps[row]:  # Otherwise the tokens differed before they reached these experts.
-            alike = _same_routes(ours.ids[row], theirs.ids[row])
-            typical = noise[row] / _LEVEL_OVER_TYPICAL
-            before, now = errors[max(row - 2, 0) : row + 1, alike], after[row, alike]
-            if experts := _blamed_experts(before.clip(min=typical), now.clip(min=typical), ours.ids[row, alike]):
-                return Difference(levels, True, row, experts, deep=row + 1 == deep)
+        usual = np.fmax(levels[row], noise[row])
+        rerouted = _rerouted(ours.ids[row, errors[row] <= usual], theirs.ids[row, errors[row] <= usual])
+        if rerouted > max(_LEAST_REROUTED, _REROUTED_OVER_LEVEL * usual):
+            return Difference(levels, True, row, rerouted=rerouted)
+        # After a jump, the tokens differed before they reached these experts.
+        if not jumps[row] and (experts := blamed(row)):
+            return Difference(levels, True, row, experts, deep=row + 1 == deep)
     if not starts and not beyond:
         return Difference(levels, False)
     start = deep or min(starts + beyond)
@@ -131,48 +140,13 @@ def _same_routes(ours: Array, theirs: Array) -> Array:
     return np.asarray((np.sort(ours) == np.sort(theirs)).all(axis=1))
 
 
+def _rerouted(ours: Array, theirs: Array) -> float:
+    """The share of the routes `theirs` [T, k] that are not among the same token's in `ours`."""
+    known = (theirs >= 0) & (ours >= 0).any(axis=1, keepdims=True)
+    kept = (theirs[:, :, None] == ours[:, None, :]).any(axis=2)
+    return float((known & ~kept).sum() / max(known.sum(), 1))
+
+
 def _router_changed(check: Check, reference: Check, row: int) -> bool:
     ours, theirs = check.model.digests[: row + 1], reference.model.digests[: row + 1]
     return len(ours) == len(theirs) == row + 1 and ours[:row] == theirs[:row] and ours[row] != theirs[row]
-
-
-def _blamed_experts(before: Array, after: Array, ids: Array) -> tuple[int, ...]:
-    """The experts whose tokens' errors grew, the likeliest first. before [layers, T], after [T], ids [T, k]"""
-    known = np.isfinite(before).all(axis=0) & np.isfinite(after)
-    if known.sum() < _FEWEST_TOKENS + _FEWEST_OTHERS:
-        return ()
-    usual, growth, ids = np.log(before[:, known]).mean(axis=0), np.log(after[known]), ids[known]
-    # Some tokens have larger errors in every layer, so take out what the layers before explain.
-    usual = usual - usual.mean()
-    growth = growth - usual * np.clip(usual @ growth / (usual @ usual + 1e-3), 0, 1)
-    experts = np.unique(ids[ids >= 0])
-    through = (ids[:, :, None] == experts).any(axis=1)  # [T, experts]
-    blamed: list[int] = []
-    needed, left = _EXPERT_RATIO, np.ones(len(growth), bool)
-    while len(blamed) < _MOST_EXPERTS and (grown := _most_grown(growth[left], through[left])) and grown[1] >= needed:
-        blamed.append(grown[0])
-        # Attention passes a little of the error on to like tokens, which share experts of their own.
-        needed = max(needed, np.sqrt(grown[1]))
-        left &= ~through[:, grown[0]]  # Its tokens also went through innocent experts.
-    for column in blamed[:-1]:  # One may have stood out only for sharing its tokens with those found after it.
-        own = through[:, column] & ~through[:, [other for other in blamed if other != column]].any(axis=1)
-        if not own.any() or np.median(growth[own]) - np.median(growth[left]) < np.log(_EXPERT_RATIO):
-            blamed.remove(column)
-    return tuple(experts[blamed].tolist())
-
-
-def _most_grown(growth: Array, through: Array) -> tuple[int, float] | None:
-    """The column that stands out most by a t test, and its errors over the others'. growth [T], through [T, experts]"""
-    tokens, own = len(growth), through.sum(axis=0)
-    testable = (own >= _FEWEST_TOKENS) & (tokens - own >= _FEWEST_OTHERS)
-    if not testable.any():
-        return None
-    balance = np.where(testable, own * (tokens - own) / tokens, np.inf)
-    gap = (growth - growth.mean()) @ through / balance  # the mean of its tokens, less that of the others
-    explained = np.where(testable, gap**2 * np.where(testable, balance, 0) / tokens, 0)
-    spread = np.sqrt(np.maximum(growth.var() - explained, 0)) + _LEAST_SPREAD
-    sigmas = np.sign(gap) * np.sqrt(explained * tokens) / spread
-    best = int(sigmas.argmax())
-    if sigmas[best] < _EXPERT_SIGMAS:
-        return None
-    return best, float(np.exp(np.median(growth[through[:, best]]) - np.median(growth[~through[:, best]])))

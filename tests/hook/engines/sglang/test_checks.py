@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 
 import moescope
 from moescope.hook.engines.transformers.layers import find_layers
@@ -49,6 +50,9 @@ def saved(tmp_path_factory):
     experts_of(model, 3).down_proj.data[:] = float("nan")
     save(model, home / "nan")
     save(with_experts_permuted(trained_model(FAMILY)), home / "permuted")
+    model = trained_model(FAMILY)
+    model.model.layers[2].mlp.gate.weight.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
+    save(model, home / "router")
     return home, expert
 
 
@@ -106,3 +110,23 @@ def test_reloaded_weights_are_checked_and_users_see_nothing_of_it(
         assert "not finite" in reload("nan", "broken")["summary"]
         assert "failed" not in rounds(agent)
     assert "moescope:" not in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_a_random_router_is_still_found_after_a_restart_of_the_engine_and_the_agent(saved, folder, tmp_path):
+    home, options = saved[0], {"folder": folder, "tokenizer": True}
+
+    def blamed(agent):
+        eventually(lambda: held(agent) & {"model_suspect", "model_broken"}, 180)
+        return latest(agent)["worst"]["layer"]
+
+    with running_agent(folder) as agent, launched(tmp_path, home / "good", "--admin-api-key", KEY, **options) as wait:
+        server, admin = wait(), {"Authorization": f"Bearer {KEY}"}
+        assert latest(agent)["worst"]["verdict"] == "unknown"
+        body = {"model_path": str(home / "router")}
+        assert server.http.post("/update_weights_from_disk", json=body, headers=admin).is_success
+        assert checked("--dir", folder.root)[0] == 1
+        assert blamed(agent) == 2
+    with running_agent(folder) as agent, launched(tmp_path, home / "router", **options) as wait:
+        wait()
+        assert blamed(agent) == 2
