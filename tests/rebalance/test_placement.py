@@ -1,49 +1,15 @@
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 
 from moescope.errors import MoescopeError
 from moescope.formats import open_routing
 from moescope.routing.placement import Placement
 from moescope_rebalance.placement import Plan, plan
+from tests.support.placements import assert_sound, moves_between, problems
 from tests.support.planners import changing_loads, sglang_planner, vllm_planner
 
 PROPERTIES = settings(max_examples=150, deadline=None, derandomize=True, database=None)
-
-
-@st.composite
-def problems(draw):
-    """Two loads, the arguments of `plan`, and any placement at all that holds every expert."""
-    nodes, layers = draw(st.integers(1, 3)), draw(st.integers(1, 3))
-    groups, devices = nodes * draw(st.integers(1, 3)), nodes * draw(st.integers(1, 4))
-    experts = groups * draw(st.integers(1, 4))
-    fewest = -(-experts // devices)
-    slots = devices * draw(st.integers(fewest, experts // nodes))
-    counts = st.sampled_from([0, 1, 1000, 10**15]) | st.integers(0, 5000)
-    loads = [draw(arrays(np.int64, (layers, experts), elements=counts).filter(np.any)) for _ in range(2)]
-    random = np.random.default_rng(draw(st.integers(0, 1000)))
-    spare = random.integers(-1, experts, (layers, devices * draw(st.integers(fewest, fewest + 2)) - experts))
-    table = random.permuted(np.hstack([np.tile(np.arange(experts), (layers, 1)), spare]), axis=1)
-    return *loads, {"devices": devices, "slots": slots, "nodes": nodes, "groups": groups}, Placement(table, devices)
-
-
-def held(placement):
-    return [[set(device) for device in layer.reshape(placement.devices, -1).tolist()] for layer in placement.slots]
-
-
-def assert_sound(placement, experts, devices, slots, nodes, groups):
-    assert placement.slots.shape[1] == slots
-    for row, layer in zip(placement.slots, held(placement), strict=True):
-        assert set(row) == set(range(experts))
-        assert {len(device) for device in layer} == {slots // devices}, "a device holds an expert twice"
-        assert sum(len(set(node // (experts // groups))) for node in row.reshape(nodes, -1)) == groups
-
-
-def moves_between(old, new):
-    layers = zip(held(old), held(new), strict=True)
-    return sum(len(now - was) for before, after in layers for was, now in zip(before, after, strict=True))
 
 
 @PROPERTIES
@@ -86,6 +52,15 @@ def test_load_that_is_already_balanced_gets_no_action_and_no_moves(current):
 
 def test_balancedness_reduces_over_devices_and_not_layers():
     assert plan(np.array([[100, 200], [100, 200]]), 2).before == 0.75
+
+
+@pytest.mark.parametrize(
+    ("engine", "order"),
+    [("vllm", "012345 670123"), ("sglang", "012345 670123"), ("trtllm", "012345 456701")],
+)
+def test_without_a_current_placement_a_plan_is_compared_with_the_engines_own_starting_order(engine, order):
+    replaced = plan(np.arange(8)[None], 2, 12, engine=engine).replaced
+    assert replaced.slots.tolist() == [list(map(int, order.replace(" ", "")))]
 
 
 def test_one_swap_is_made_where_one_is_enough():

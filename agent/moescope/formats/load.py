@@ -46,6 +46,7 @@ class Load:
     assumed: frozenset[str] = frozenset()  # which of "experts" and "top_k" were worked out, not stated
     stepwise: bool = False  # whether the tokens are kept in order
     notes: tuple[str, ...] = ()  # what the user should know about how the file was read
+    passes: Array | None = None  # [S, L, E] the counts of each pass that had any, if the file keeps several
 
     @property
     def tokens(self) -> int:
@@ -103,7 +104,9 @@ def of_counts(values: Array, hints: Hints, assumed: frozenset[str] = frozenset()
     top_k = hints.top_k or max(min(_USUAL_TOP_K, experts // 4, int((routes // counts.max(axis=1)).min())), 1)
     model = Model(hints.name, tuple(layers.tolist()), experts, top_k)
     sums = replace(Tally.zeros(len(layers), experts), counts=counts, tokens=np.ceil(routes / top_k))
-    return Load(model, sums, values.shape[-2], assumed if hints.top_k else assumed | {"top_k"})
+    busy = np.flatnonzero(values.any(axis=(1, 2))) if values.ndim == 3 else ()
+    passes = values[np.ix_(busy, layers)] if len(busy) > 1 else None
+    return Load(model, sums, values.shape[-2], assumed if hints.top_k else assumed | {"top_k"}, passes=passes)
 
 
 def read(path: Path, hints: Hints) -> Load:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
 from moescope_rebalance.placement.packing import bin_loads, fill, greedy_peak, lookup, tally
 from moescope_rebalance.placement.swaps import level, pack
@@ -16,6 +17,18 @@ def members(homes: Array, experts: int) -> Array:
     """The experts of each node. -> [L x nodes, E / nodes]"""
     size = experts // homes[0].size
     return np.asarray(homes[..., None] * size + np.arange(size)).reshape(-1, homes.shape[2] * size)
+
+
+def bins_of(slots: Array, own: Array, experts: int) -> Array:
+    """Each expert's place among its node's `own`, or -1 if it is another's. [L, D, s] -> [L x nodes, D / nodes, s]"""
+    numbers = np.full((len(own), experts), -1)
+    np.put_along_axis(numbers, own, np.arange(own.shape[1]), axis=1)
+    return lookup(numbers, slots.reshape(len(own), -1, slots.shape[2]), -1)
+
+
+def placement_of(own: Array, bins: Array, topology: Topology) -> Placement:
+    """The inverse of `bins_of`."""
+    return Placement(lookup(own, bins).reshape(-1, topology.slots), topology.devices)
 
 
 def node_loads(loads: Array, homes: Array) -> Array:
@@ -31,7 +44,7 @@ def expected_peak(loads: Array, homes: Array, topology: Topology) -> Array:
 
 def fresh_homes(loads: Array, topology: Topology) -> Array:
     """For each layer, the better of a greedy packing of the groups and that packing levelled."""
-    packed = _packed(loads, topology)
+    packed = packed_homes(loads, topology)
     if topology.domains == 1:
         return packed
     # With few slots on a device, more even nodes can still mean a busier device.
@@ -45,7 +58,7 @@ def revised_homes(loads: Array, topology: Topology, old: Array) -> tuple[Array, 
 
     Moving a group copies many experts, so only the layers that gain the most for each copy do it.
     """
-    packed = _packed(loads, topology)
+    packed = packed_homes(loads, topology)
     reference = expected_peak(loads, packed, topology)
     if topology.domains == 1:
         return packed, reference
@@ -77,7 +90,8 @@ def _group_loads(loads: Array, topology: Topology) -> Array:
     return np.asarray(loads.reshape(len(loads), topology.groups, -1).sum(axis=2))
 
 
-def _packed(loads: Array, topology: Topology) -> Array:
+def packed_homes(loads: Array, topology: Topology) -> Array:
+    """The groups, heaviest first, each on the lightest node with room, as the engines' planners put them."""
     if topology.domains == 1:
         return np.zeros((len(loads), 1, 1), np.int64)
     weight = _group_loads(loads, topology)

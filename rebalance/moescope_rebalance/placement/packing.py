@@ -73,7 +73,7 @@ def greedy_peak(load: Array, count: int, size: int) -> Array:
 def trim(weight: Array, bins: Array, copies: Array) -> Array:
     """Empties the places of repeats within a bin, and of copies beyond `copies` [R, N], in the lightest bins first."""
     rows, count, size = bins.shape
-    order = bin_loads(weight, bins).argsort(axis=1)[:, ::-1]
+    order = bin_loads(weight, bins).argsort(axis=1, kind="stable")[:, ::-1]
     place = (order[:, :, None] * size + np.arange(size)).reshape(rows, -1)
     flat = bins.reshape(rows, -1)
     # Sorted by item, an item's copies lie together, heaviest bin first. Narrow integers get a radix sort.
@@ -114,6 +114,12 @@ def fill(weight: Array, bins: Array, copies: Array) -> Array:
         room[at] -= 1
         load[at] = np.where(room[at] > 0, load[at] + weight[rows, item], np.inf)
     return bins
+
+
+def filled(load: Array, count: int, size: int, claims: Array | None = None) -> Array:
+    """`load` [R, N] packed greedily into `count` empty bins. Spare places go by `claims` [R, N], or by the load."""
+    copies = replicate(load if claims is None else claims, count * size, count)
+    return fill(load / copies, np.full((len(load), count, size), -1), copies)
 
 
 def _displace(weight: Array, bins: Array, holds: Array, item: int, roomy: int) -> int:

@@ -59,7 +59,3 @@ class Topology:
         groups = np.sort(placement.slots.reshape(layers, self.domains, -1) // (experts // self.groups))
         per_node = np.count_nonzero(np.diff(groups, prepend=-1), axis=2)
         return np.asarray(full & (per_node == self.groups // self.domains).all(axis=1))
-
-    def default(self, layers: int, experts: int) -> Placement:
-        """What vLLM and SGLang start with: the experts in order, and then again from the first."""
-        return Placement(np.tile(np.arange(self.slots) % experts, (layers, 1)), self.devices)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,12 +13,14 @@ from moescope.routing.steps import Array
 MIN_SAVING = 0.03  # of the busiest device's load
 MIN_SAVING_PER_MOVED = 0.1  # copying every slot must save at least this much
 MIN_ROUTES = 16  # per expert; fewer come from a prompt or two, whose tokens are too alike to stand for the traffic
+STANDARD_ERRORS = 2  # by which a saving on unseen traffic must exceed 0
 
 
 @dataclass(frozen=True)
 class Plan:
     placement: Placement
-    before: float  # balancedness of the placement that it replaces
+    replaced: Placement
+    before: float  # balancedness of the placement that it replaces, with each sample waiting for its own busiest device
     after: float
     moves: int  # experts that must be copied to a device that lacks them, over all layers
     routes: float  # per expert, in the load
@@ -26,13 +28,21 @@ class Plan:
 
     @classmethod
     def of(cls, loads: Array, old: Placement, new: Placement) -> Plan:
-        """Compares two placements on the same devices under `loads` [L, E]."""
-        device_load = new.device_load(loads)
-        mean = device_load.mean(axis=1)
+        """Compares two placements on the same devices, under `loads` [L, E] or [S, L, E] that `new` was made for."""
+        total = loads.reshape(-1, *loads.shape[-2:]).sum(axis=0)
+        mean = total.sum(axis=1) / new.devices
         # The largest of D Poisson counts lies about sqrt(2 ln D) deviations above their mean.
         noise = np.sqrt(2 * np.log(new.devices) * mean).sum() / mean.sum()
-        before, after = balancedness(old.device_load(loads)), balancedness(device_load)
-        return cls(new, before, after, int(copies(old, new).sum()), float(loads.mean()), float(noise))
+        before, after = balance(old, loads), balance(new, loads)
+        return cls(new, old, before, after, int(copies(old, new).sum()), float(total.mean()), float(noise))
+
+    def on(self, unseen: Array, stand_in: Placement | None = None) -> Plan:
+        """The same change, judged by samples [S, L, E] that it was not made for, or that its `stand_in` was not."""
+        before, after = (side.device_load(unseen).max(axis=2) for side in (self.replaced, stand_in or self.placement))
+        # Here chance favours neither side, so what is left of it is the error of the mean difference.
+        noise = STANDARD_ERRORS * np.sqrt(before.size) * (before - after).std() / before.sum()
+        even = float(unseen.sum()) / self.placement.devices
+        return replace(self, before=even / float(before.sum()), after=even / float(after.sum()), noise=float(noise))
 
     @property
     def gain(self) -> float:
@@ -65,6 +75,11 @@ class Plan:
     @property
     def worthwhile(self) -> bool:
         return self.objection is None
+
+
+def balance(placement: Placement, loads: Array) -> float:
+    """The balancedness under one load [L, E], or over samples [S, L, E] that each have their own busiest devices."""
+    return balancedness(placement.device_load(loads).reshape(-1, placement.devices))
 
 
 def copies(old: Placement, new: Placement) -> Array:
