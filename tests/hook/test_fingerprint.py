@@ -11,6 +11,8 @@ from torch import nn
 
 import moescope
 from moescope.formats import open_routing
+from moescope.formats.bias import bias_from
+from moescope.health.store import BaselineStore
 from moescope.hook.engines.loading import sample_loads, weight_digests
 from moescope.hook.engines.transformers.layers import find_layers
 from moescope.routing.model import joined
@@ -68,6 +70,20 @@ def test_the_label_follows_a_load_of_such_weights_and_of_the_first_ones_again(ch
             model(**left_padded([4]))
             handle.flush()
             assert published(folder)[0].identity.model == facts(wanted)
+
+
+def test_a_model_whose_weights_are_offloaded_has_no_label():
+    assert facts(deepseek().to("meta")).fingerprint == ""
+
+
+def test_a_quantised_rollout_finds_the_baselines_and_the_bias_that_were_stored_under_the_released_label(tmp_path):
+    model = deepseek()
+    released = dataclasses.replace(facts(model), weights=())
+    document = {"version": 1, "checkpoint": released.fingerprint, "layers": released.layers, "bias": [[0.1] * 8] * 3}
+    rounded(4)(experts_of(model, 0).down_proj.data)
+    old, new = BaselineStore(tmp_path, released), BaselineStore(tmp_path, facts(model))
+    assert (new.learned, new.pinned) == (old.learned, old.pinned)
+    assert bias_from(document, facts(model)).shape == (3, 8)
 
 
 def test_the_expert_cache_leaves_the_label_alone(folder):

@@ -43,11 +43,11 @@ class Model:
 
     @property
     def fingerprint(self) -> str:
-        """Identifies the checkpoint, however it is split over ranks. Empty if the weights are not known.
+        """Identifies the checkpoint, however it is split over ranks. Empty if the routers are not known.
 
         In what release 0.1.0 wrote, only the routers are known, and it is their fingerprint.
         """
-        return _fingerprint(self.digests + self.weights)
+        return _fingerprint(self.digests + self.weights) if any(self.digests) else ""
 
     @property
     def router_fingerprint(self) -> str:
