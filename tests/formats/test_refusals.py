@@ -89,7 +89,7 @@ BAD = {
     "pickled.pt": (pt({"logical_count": Touches()}), "never loaded"),
     "truncated.npy": (written(np.save, IDS)[:-9], "truncated"),
     "negative.npy": (written(np.save, -IDS - 1), "id -4 is outside"),
-    "dense.npy": (written(np.save, IDS * 0), "--enable-return-routed-experts"),
+    "dense.npy": (written(np.save, IDS * 0), "kernel recorded nothing"),
     "truncated.pt": (pt({"logical_count": torch.ones(2, 4)})[:-40], "truncated"),
     "per-token.pt": (pt({"records": []}), "mode stat"),
     "nan.pt": (pt({"logical_count": torch.full((2, 4), torch.nan)}), "count nan"),

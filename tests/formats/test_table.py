@@ -76,6 +76,45 @@ def test_commas_group_thousands_where_no_count_could_be_a_decimal(read):
     assert read('"1,842","12,000",0,"1,000,000"\n').tally().counts.tolist() == [[1842, 12000, 0, 1000000]]
 
 
+ROUTES = np.random.default_rng(0).integers(0, 8, (100, 3, 2))  # [tokens, layers, k]
+
+
+def route_log(row):
+    return "".join(row.format(*where, expert) + "\n" for where, expert in np.ndenumerate(ROUTES))
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("layer,expert", "{1},{3}"),
+        ("token,expert_id,layer_idx", "{0},{3},{1}"),
+        ("turn,step,layer,slot,expert,weight", "0,{0},{1},{2},{3},0.5"),
+    ],
+)
+def test_in_a_list_without_counts_each_row_is_one_route(read, header, row, saved):
+    load = read(SAVED[saved](f"{header}\n{route_log(row)}"))
+    assert load.tally().counts.tolist() == [np.bincount(ids.ravel()).tolist() for ids in ROUTES.swapaxes(0, 1)]
+    assert "experts" in load.assumed
+    assert bool(load.notes) == (header != "layer,expert"), "another column might have held counts"
+
+
+@pytest.mark.parametrize("row", ["{1},{3}", "{3};{1}", "{0},{1},{3}", "{0},{1},{2},{3},0.5"])
+def test_a_log_of_routes_without_a_header_is_not_taken_for_a_matrix(read, row):
+    with pytest.raises(MoescopeError, match="add a header, such as `layer,expert`"):
+        read(route_log(row))
+
+
+def test_a_narrow_matrix_is_told_from_a_log_by_its_equal_sums(read):
+    assert read("0,0\n" + "3,7\n5,5\n" * 6 + "1,0\n").model.layers == tuple(range(1, 14))
+
+
+@pytest.mark.parametrize("name", ["routes-long.csv", "routes-pairs.csv"])
+def test_route_logs_that_people_have_brought(test_data, name):
+    counts = open_routing(test_data / "faults" / name).tally().counts
+    assert (counts.shape, counts[0].tolist()) == ((3, 8), [12, 15, 13, 4, 9, 11, 9, 7])
+
+
 def test_a_list_without_zeros_does_not_claim_to_know_the_experts(read):
     text = "layer,expert,count\n0,0,5\n0,2,5\n1,1,10\n"
     assert "experts" in read(text).assumed
@@ -99,7 +138,8 @@ def test_a_list_without_zeros_does_not_claim_to_know_the_experts(read):
         ("layer,#REF!,1,2\n0,5,6,7\n", "number every expert once"),
         (MATRIX + "Total,1,2,3,4\n", "'Total' is no layer number"),
         (MATRIX + "2,1,2,3,4\n", "more than one row"),
-        ("layer,expert\n0,1\n", "one column each"),
+        ("layer,expert,count,tokens\n0,1,2,3\n", "only one column each"),
+        ("layer,expert,frequency\n0,0,12\n0,1,7\n", "name a column `count`"),
         ("layer,expert,count\n", "no rows"),
         ("layer,expert,count\n0,99999999999,1\n", "beyond the limit"),
         ("layer,expert,count\n99999,0,1\n", "beyond the limit"),

@@ -1,10 +1,11 @@
-"""CSV from pandas, NumPy, R or a spreadsheet: a layer x expert matrix, or a list of `layer,expert,count` rows."""
+"""CSV from pandas, NumPy, R or a spreadsheet: a layer x expert matrix, a list of counts, or a log of single routes."""
 
 from __future__ import annotations
 
 import csv
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO
@@ -19,10 +20,11 @@ from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
 Row = tuple[int, list[str]]  # The line number and the cells.
 
 _HEAD_ROWS = 20  # Titles and the header must be among this many first rows.
+_FEW_COLUMNS = 8  # Models have this many experts or more, while a log has few columns and many rows.
 _MAX_CELLS = 2 * MAX_EXPERTS  # A row may hold labels, totals and empty cells beside its counts.
 _HEADING = re.compile(
     r"(?:(?P<layer>(moe)?layers?)|(?P<expert>(logical)?experts?))(?:id|idx|index|no|num|number)?"
-    r"|(?P<count>(logical|num|n)?(counts?|routes|tokens?|load|hits|value)(count)?)"
+    r"|(?P<count>(?!token$)(logical|num|n)?(counts?|routes|tokens?|load|hits|value)(count)?)"  # `token` numbers them
 )
 _NUMBER = re.compile(r"[-+]?([.,]?\d[\d.,'\s]*(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _NUMBERED = re.compile(r"[^\d#(\-\N{MINUS SIGN}][^\d]*(\d{1,9})\D*")  # L7, expert_7, model.layers.7.mlp
@@ -41,6 +43,10 @@ def read(path: Path, hints: Hints) -> Load:
         header, body = _split_header(head)
         if header is None and _is_bare_list([cells for _, cells in body]):
             return _read_list(chain(body, rows), [0, 1, 2], 3, hints)
+        if header is None and _may_be_log([cells for _, cells in body]):
+            raise MoescopeError(
+                "each row may be a route or a layer's counts; add a header, such as `layer,expert` or `layer,0,1,...`"
+            )
         return _read_matrix(header, body, rows, hints)
 
 
@@ -84,12 +90,12 @@ def _heading(cell: str) -> str | None:
 
 
 def _list_columns(cells: list[str]) -> list[int] | None:
-    """Where the layer, the expert and the count are, if this row is the header of a list."""
+    """Where the layer, the expert and the count are, if this row is the header of a list. A log has no count."""
     if cells[-1].isdigit() or not {"layer", "expert"} <= set(headings := list(map(_heading, cells))):
         return None
-    if any(headings.count(name) != 1 for name in _HEADING.groupindex):
-        raise MoescopeError(f"the header must name one column each of layer, expert and count, not {cells!s:.100}")
-    return [headings.index(name) for name in _HEADING.groupindex]
+    if any(headings.count(name) > 1 for name in _HEADING.groupindex):
+        raise MoescopeError(f"the header may name only one column each of layer, expert and count, not {cells!s:.100}")
+    return [headings.index(name) for name in _HEADING.groupindex if name in headings]
 
 
 def _split_header(head: list[Row]) -> tuple[Row | None, list[Row]]:
@@ -123,9 +129,18 @@ def _is_bare_list(rows: list[list[str]]) -> bool:
     return three_columns and [_number(cells[1]) for cells in rows[:2]] == [0, 1] and rows[0][0] == rows[1][0]
 
 
+def _may_be_log(rows: list[list[str]]) -> bool:
+    """Whether rows with no header are too narrow and too unequal for a matrix, whose layers route the same tokens."""
+    if len(rows) < _FEW_COLUMNS or len(rows[0]) >= _FEW_COLUMNS or not _NUMBER.fullmatch(rows[0][0]):
+        return False
+    sums = [total for cells in rows if (total := sum(_number(cell) or 0 for cell in cells))]
+    return len(set(sums)) > 2  # A last layer may skip tokens, and so have a sum of its own.
+
+
 def _read_list(rows: Iterable[Row], columns: list[int], width: int, hints: Hints) -> Load:
     counts, parser, layers = np.zeros((MAX_LAYERS, MAX_EXPERTS)), _CountParser(), set()
     entries = experts = 0
+    is_log = len(columns) == 2
     for line, cells in rows:
         if not max(columns) < len(cells) <= width:
             raise MoescopeError(f"line {line} has {len(cells)} cells, but the header has {width}")
@@ -133,16 +148,21 @@ def _read_list(rows: Iterable[Row], columns: list[int], width: int, hints: Hints
             continue  # The header repeats where files were joined.
         layer = _index(cells[columns[0]], "layer", MAX_LAYERS, line)
         expert = _index(cells[columns[1]], "expert", hints.experts or MAX_EXPERTS, line)
-        counts[layer, expert] += parser.parse(cells[columns[2]], line)
+        counts[layer, expert] += 1 if is_log else parser.parse(cells[columns[2]], line)
         layers.add(layer)
         entries, experts = entries + 1, max(experts, expert + 1)
     if not entries:
         raise MoescopeError("it has no rows of counts")
     parser.refuse_ambiguity()
     # A list that leaves out zeros may have left out the last experts.
-    complete = hints.experts or entries % (len(layers) * experts) == 0
-    assumed = frozenset(() if complete else ("experts",))
-    return of_counts(counts[: max(layers) + 1, : hints.experts or experts], hints, assumed)
+    complete = hints.experts or (not is_log and entries % (len(layers) * experts) == 0)
+    counts = counts[: max(layers) + 1, : hints.experts or experts]
+    load = of_counts(counts, hints, frozenset(() if complete else ("experts",)))
+    if not is_log or width == len(columns):
+        return load
+    if np.ptp(counts[counts > 0]) == 0:
+        raise MoescopeError("every expert has equally many rows, so this is no log of routes; name a column `count`")
+    return replace(load, notes=("Each row was read as one route. If a column holds counts, name it `count`.",))
 
 
 def _read_matrix(header: Row | None, first: list[Row], rest: Iterable[Row], hints: Hints) -> Load:
