@@ -16,6 +16,7 @@ from tests.support.commands import moescope, refusal
 
 BASELINE = {"state": "ready", "tokens": 1, "file": None, "notes": []}
 LOAD = {"data": {"result": [{"metric": {"layer": "0", "expert": "0"}, "value": [0, "7"]}]}}
+QUERIES = 2  # for one load from Prometheus
 
 
 @pytest.fixture(autouse=True)
@@ -56,11 +57,11 @@ def test_prometheus_is_reached_through_the_proxy_and_the_agent_never_is(monkeypa
         monkeypatch.setenv("http_proxy", proxy.replace("//", "//me:secret@"))
         assert moescope("baseline", "--url", url).status == 0
         assert (len(proxied), len(direct)) == (0, 1)
-        assert prometheus_load(url, "1h", {})[1].tolist() == [[7]]
-        assert [headers["Proxy-Authorization"] for headers in proxied] == ["Basic bWU6c2VjcmV0"]
+        assert prometheus_load(url, "1h", {})[1].tolist() == [[[7]]]
+        assert [headers["Proxy-Authorization"] for headers in proxied] == ["Basic bWU6c2VjcmV0"] * QUERIES
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         prometheus_load(url, "1h", {})
-        assert (len(proxied), len(direct)) == (1, 2)
+        assert (len(proxied), len(direct)) == (QUERIES, 1 + QUERIES)
 
 
 def test_credentials_do_not_follow_a_redirect(monkeypatch):
@@ -68,8 +69,8 @@ def test_credentials_do_not_follow_a_redirect(monkeypatch):
     with server(LOAD) as (target, followed), server(None, 307, Location=target) as (url, first):
         assert prometheus_load(url.replace("//", "//me:secret@"), "1h", {})[0] == (0,)
         refusal("baseline", "reset", "--url", url)
-    assert [headers["Authorization"] for headers in first] == ["Basic bWU6c2VjcmV0", "Bearer secret"]
-    assert [headers["Authorization"] for headers in followed] == [None]
+    assert [headers["Authorization"] for headers in first] == ["Basic bWU6c2VjcmV0"] * QUERIES + ["Bearer secret"]
+    assert [headers["Authorization"] for headers in followed] == [None] * QUERIES
 
 
 def test_credentials_stay_out_of_messages(monkeypatch):

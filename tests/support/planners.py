@@ -60,7 +60,7 @@ def mixed_traffic(seed=0, layers=58, experts=256, kinds=4, tokens=16_384, steps=
 def trace_halves(folder, model, step_tokens):
     """A model's real traces together, as `rebalance plan` reads and splits them."""
     traces = (open_routing(Path(folder, "traces", f"{name}.npz")) for name in TRACES[model])
-    return Traffic(tuple(series(trace, step_tokens) for trace in traces)).halves()
+    return Traffic(tuple(series(trace, step_tokens) for trace in traces)).split(2)
 
 
 def _installed(engine, folder, module):

@@ -1,7 +1,11 @@
-"""The placement files of SGLang, vLLM and TensorRT-LLM. The formats are theirs, so they carry no version of ours."""
+"""The engines' placement files. The formats are theirs, so they carry no version of ours.
+
+Those of SGLang, vLLM and TensorRT-LLM are written and read. Those in `other_plans` are only read.
+"""
 
 from __future__ import annotations
 
+import codecs
 import json
 import zipfile
 from dataclasses import dataclass
@@ -10,17 +14,27 @@ from typing import Any
 
 import numpy as np
 import yaml
+from numpy.lib import format as npy
 
 from moescope.errors import MoescopeError, within
+from moescope.formats import load, other_plans
 from moescope.formats.arrays import Stored
-from moescope.formats.bounded_json import read_json
+from moescope.formats.bounded_json import Schema, read_json
 from moescope.formats.recording import MAX_TEXT_BYTES, SMALL_BYTES, blaming, check_text_size, writing
 from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
 from moescope_rebalance.placement.topology import MAX_SLOTS
 
-_SGLANG, _TRTLLM = "physical_to_logical_map", "initial_global_assignments"
+_SGLANG, _VLLM, _TRTLLM, _LOAD = "physical_to_logical_map", "phys2log", "initial_global_assignments", "logical_count"
+_NO_PLAN = (
+    f"not a plan: it has no {_SGLANG} (SGLang), {_VLLM} (vLLM), {_TRTLLM} (TensorRT-LLM) "
+    f"or {other_plans.ASCEND} (vLLM Ascend)"
+)
+_DERIVED = (
+    "Given a load as --init-expert-location, SGLang derives a placement with its own planner. To start from that, plan "
+    "from the live agent, which reports it; or leave out --current"
+)
 _AXES = (("slots", MAX_SLOTS), ("layers", MAX_LAYERS))
 _YAML_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 _MAX_YAML_EVENTS = (MAX_LAYERS + 1) * MAX_SLOTS  # This is the largest plan, with room for its keys and settings.
@@ -32,7 +46,7 @@ class Layout:
     """A placement by the model's own layer numbers."""
 
     rows: dict[int, Array]  # the logical expert in each slot
-    devices: int | None = None  # only vLLM's file says
+    devices: int | None = None  # where the file says
 
     @classmethod
     def of(cls, rows: Any, devices: int | None = None) -> Layout:
@@ -56,25 +70,38 @@ class Layout:
         return Placement(np.stack([self.rows[layer] for layer in layers]), devices)
 
 
-def read_plan(path: Path) -> Layout:
-    """A plan in any of the three formats."""
+def read_plan(path: Path, layers: tuple[int, ...]) -> Layout:
+    """A plan in any format. One that lists only routed layers, and does not number them, is taken to list `layers`."""
     with blaming(path):
         try:
+            with path.open("rb") as file:
+                start = file.read(SMALL_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
             if zipfile.is_zipfile(path):
                 return _read_vllm(path)
+            if start.startswith(npy.MAGIC_PREFIX):
+                return _numbered(*other_plans.read_array(path), layers)
             check_text_size(path)
-            with path.open(encoding="utf-8-sig") as file:
-                is_json = file.read(SMALL_BYTES).lstrip().startswith("{")
-            document = read_json(path, {_SGLANG: _AXES}) if is_json else _read_yaml(path)
+            if start.startswith(b"{") and other_plans.ASCEND.encode() in start:
+                return _numbered(*other_plans.read_ascend(path), layers)
+            schema: Schema = {_SGLANG: _AXES, _LOAD: load.AXES}
+            document = read_json(path, schema) if start.startswith(b"{") else _read_yaml(path)
         except (MoescopeError, UnicodeDecodeError):
             raise
-        except (KeyError, TypeError, ValueError, yaml.YAMLError) as error:
+        except (KeyError, RecursionError, TypeError, ValueError, yaml.YAMLError) as error:
             raise MoescopeError(f"not a readable plan ({' '.join(str(error).split()):.100})") from None
         if isinstance(document, dict) and isinstance(document.get(_SGLANG), list):
             return Layout.of(dict(enumerate(document[_SGLANG])))
         if isinstance(document, dict) and _TRTLLM in document:
             return Layout.of(document[_TRTLLM])
-        raise MoescopeError(f"not a plan: it has no {_SGLANG} (SGLang), phys2log (vLLM) or {_TRTLLM} (TensorRT-LLM)")
+        if isinstance(document, dict) and _LOAD in document:
+            raise MoescopeError(f"a load, not a plan. {_DERIVED}")
+        raise MoescopeError(_NO_PLAN)
+
+
+def _numbered(rows: list[list[int]], devices: int | None, layers: tuple[int, ...]) -> Layout:
+    if len(rows) != len(layers):
+        raise MoescopeError(f"it places {len(rows)} routed layers, and the load has {len(layers)}")
+    return Layout.of(dict(zip(layers, rows, strict=True)), devices)
 
 
 def _read_yaml(path: Path) -> Any:
@@ -99,7 +126,13 @@ def _read_yaml(path: Path) -> Any:
 
 
 def _read_vllm(path: Path) -> Layout:
-    table = Stored.at(path, "phys2log")
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+    if any(name.endswith("/data.pkl") for name in names):
+        raise MoescopeError(f"a .pt file. If it holds {_SGLANG}, save that as JSON. {_DERIVED}")
+    if f"{_VLLM}.npy" not in names:
+        raise MoescopeError(_NO_PLAN)
+    table = Stored.at(path, _VLLM)
     for size, (what, limit) in zip(reversed(table.shape), _AXES, strict=True):
         within(what, size, limit)
     layers, devices = (Stored.at(path, name).whole(SMALL_BYTES).tolist() for name in ("layer_ids", "world_size"))

@@ -44,9 +44,7 @@ def plan(
         if slots is None and current.slots.shape[1] >= experts:
             slots = current.slots.shape[1]
     topology = Topology.of(experts, devices, slots, nodes, groups)
-    if layers * topology.slots**2 > MAX_WORK:
-        most = math.isqrt(MAX_WORK // layers)
-        raise MoescopeError(f"a plan for {layers} layers can have up to {most} slots, not {topology.slots}")
+    check_work(layers, topology.slots)
     by_sample = len(samples) > 1 and topology.slots <= most_varying_slots(layers)
     method, load = (varying, samples) if by_sample else (steady, samples.sum(axis=0))
     new = method.fresh(load, topology) if current is None or fresh else method.revised(load, topology, current)
@@ -55,6 +53,11 @@ def plan(
         no_worse = old.peak(samples) <= new.peak(samples) * (1 + EVEN)
         new = old.where(no_worse & topology.allows(old, experts), new)
     return Plan.of(samples, old, new)
+
+
+def check_work(layers: int, slots: int) -> None:
+    if slots > (most := math.isqrt(MAX_WORK // layers)):
+        raise MoescopeError(f"a plan for {layers} layers can have up to {most} slots, not {slots}")
 
 
 def most_varying_slots(layers: int) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -35,21 +34,18 @@ class Traffic:
         """What a plan is made from. -> [S x parts, L, E]"""
         return np.concatenate([steps.reshape(-1, *steps.shape[2:]) for steps in self.series], dtype=np.float64)
 
-    def between(self, start: float, stop: float) -> Traffic:
-        """That share of each series. The first half of an odd number of steps is the longer one."""
-        cuts = (slice(math.ceil(start * len(steps)), math.ceil(stop * len(steps))) for steps in self.series)
-        return Traffic(tuple(steps[cut] for steps, cut in zip(self.series, cuts, strict=True)))
-
-    def halves(self) -> tuple[Traffic, Traffic]:
-        """The earlier and the later half. The later is empty if no series has two steps."""
-        return self.between(0, 0.5), self.between(0.5, 1)
+    def split(self, periods: int) -> list[Traffic]:
+        """Each series in that many periods. Earlier ones take the odd steps, so later ones may be empty."""
+        return [
+            Traffic(period) for period in zip(*(np.array_split(steps, periods) for steps in self.series), strict=True)
+        ]
 
 
 @dataclass(frozen=True)
 class Trial:
     seen: Plan  # made from all of the traffic, and scored on it
     unseen: Plan | None  # scored on traffic that had no part in it, if there is any
-    unseen_steps: int
+    scored: Array  # [S, L, E] that traffic, or else all of it
 
     @classmethod
     def of(cls, planner: Planner, traffic: Traffic, test: Traffic | None = None) -> Trial:
@@ -57,14 +53,15 @@ class Trial:
 
         That plan knows less than the real one, so its score errs on the low side.
         """
-        made = planner(traffic.samples())
-        seen = Plan.of(traffic.steps(), made.replaced, made.placement)
-        if test is not None:
-            return cls(seen, seen.on(test.steps()), len(test))
-        earlier, later = traffic.halves()
-        if not later:
-            return cls(seen, None, 0)
-        return cls(seen, seen.on(later.steps(), planner(earlier.samples()).placement), len(later))
+        made, steps = planner(traffic.samples()), traffic.steps()
+        seen, stand_in = Plan.of(steps, made.replaced, made.placement), None
+        if test is None:
+            earlier, test = traffic.split(2)
+            if not test:
+                return cls(seen, None, steps)
+            stand_in = planner(earlier.samples()).placement
+        scored = test.steps()
+        return cls(seen, seen.on(scored, stand_in), scored)
 
     @property
     def judged(self) -> Plan:

@@ -1,14 +1,14 @@
 import json
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
-import typer
 import yaml
 from typer.testing import CliRunner
 
-from moescope.cli.rebalance.plan import command
+from moescope.cli.rebalance.plan import app
 from moescope.errors import MoescopeError
 from moescope.exchange.writer import RankWriter
 from moescope.routing.placement import Placement
@@ -30,8 +30,6 @@ def _loads(tmp_path, monkeypatch):
 
 
 def run(*arguments):
-    app = typer.Typer()
-    app.command()(command)
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.output
@@ -74,6 +72,65 @@ def test_any_format_serves_as_the_current_plan(name):
     assert revised["moves"] < fresh["moves"] / 3
 
 
+def save_ascend(table):
+    """The ids are wrong on purpose: the engine goes by the order."""
+    layers = [{"layer_id": 9, "device_list": [{"device_expert": held} for held in layer]} for layer in table.tolist()]
+    Path("other").write_text(json.dumps({"moe_layer_count": len(table), "layer_list": layers}, indent=4))
+
+
+def save_array(array):
+    with Path("other").open("wb") as file:
+        np.save(file, array)
+
+
+def save_mask(table):
+    save_array(np.eye(32, dtype=np.int32)[table].sum(axis=2).swapaxes(0, 1))
+
+
+@pytest.mark.parametrize("save", [save_ascend, save_mask, lambda table: save_array(table.reshape(len(table), -1))])
+def test_other_engines_placements_serve_as_the_current_plan_for_the_routed_layers(save):
+    write_all()
+    with np.load("plan.npz") as arrays:
+        table = arrays["phys2log"].reshape(3, 4, 10)
+    save(table)
+    found, expected = (figures("after.json", "--devices", 4, "--current", name) for name in ("other", "plan.npz"))
+    assert (found["before"], found["slots"]) == (pytest.approx(expected["before"]), 40)
+    save(table[:2])
+    with pytest.raises(MoescopeError, match="places 2 routed layers, and the load has 3"):
+        run("after.json", "--devices", 4, "--current", "other")
+
+
+def test_a_mask_may_give_some_gpus_more_experts_than_others_but_holds_only_ones():
+    mask = np.zeros((2, 3, 32), bool)
+    mask[0, :, :18] = mask[1, :, 16:] = True
+    save_array(mask)
+    first = BEFORE[:, :16].sum(axis=1) + BEFORE[:, 16:18].sum(axis=1) / 2
+    peak = np.maximum(first, BEFORE.sum(axis=1) - first).sum()
+    assert figures("before.json", "--current", "other")["before"] == pytest.approx(BEFORE.sum() / 2 / peak)
+    save_array(mask * 2)
+    with pytest.raises(MoescopeError, match="mask of 0 and 1"):
+        run("before.json", "--current", "other")
+
+
+@pytest.mark.parametrize("name", ["placement-ascend.json", "placement-mask.npy"])
+def test_placements_that_people_have_brought(test_data, name):
+    found = figures(test_data / "faults" / "placement-load.json", "--current", test_data / "faults" / name)
+    assert (found["devices"], round(found["before"], 3)) == (2, 0.895)
+
+
+def test_before_is_the_starting_order_of_the_engine_but_gains_have_one_reference():
+    plain = figures("before.json", "--devices", 4)
+    sglang, trtllm = (
+        figures("before.json", "--devices", 4, "--slots", 40, "--format", f) for f in ("sglang", "trtllm")
+    )
+    assert len({plain["before"], sglang["before"], trtllm["before"]}) == 3
+    assert plain["before"] == plain["reference"] == sglang["reference"] == trtllm["reference"]
+    assert sglang["gain"] - plain["gain"] == pytest.approx(sglang["after"] - plain["after"])
+    output = run("before.json", "--devices", 4, "--slots", 40, "-o", "plan.yaml")
+    assert "against TensorRT-LLM's starting order" in output
+    assert f"no spare slots ({plain['before']:.3f})" in output
+
+
 def test_it_prints_the_gain_the_copies_and_how_to_load_the_file():
     output = run("before.json", "--devices", 4, "--slots", 40, "-o", "my [plan].json")
     found = figures("before.json", "--devices", 4, "--slots", 40)
@@ -105,7 +162,13 @@ def test_layers_that_the_load_leaves_out_can_be_named(tmp_path):
         ("before.json --devices 8 --current plan.npz", "for 4 devices, not 8"),
         ("before.json --devices 0 --current plan.json", "not for 0 devices"),
         ("before.json --current plan.npz --dense-layers 1", "lacks layer 5"),
-        ("before.json --devices 4 --current after.json", "not a plan"),
+        ("before.json --devices 4 --current after.json", "a load, not a plan.*SGLang derives a placement"),
+        ("before.json ./before.json --devices 4", "given twice"),
+        ("before.json --devices 4 --test before.json", "given twice"),
+        ("before.json --devices 4 --test after.json -o after.json", "overwrite"),
+        ("before.json --devices 4 --step-tokens 0", "--step-tokens must be from 1"),
+        ("before.json --devices 4 --experts 16", "32 experts, not the 16"),
+        ("--devices 4 --step-tokens 64", "only to files"),
         ("before.json --devices 4 --current missing.json", "No such file"),
         ("--devices 4 --prometheus file:///plan.json", "http or https"),
         ("--devices 4 --prometheus x --over 1h])", "duration"),
@@ -131,6 +194,12 @@ def test_bad_arguments_name_the_fix(arguments, message):
         b"initial_global_assignments: {x: [0]}",
         b"initial_global_assignments: [",
         b"PK\x05\x06" + bytes(18),
+        b"\x93NUMPY\x01",
+        b'{"layer_list": []}',
+        b'{"layer_list": [{"device_list": []}]}',
+        b'{"layer_list": [{"device_list": [{"device_expert": ["0"]}]}]}',
+        b'{"layer_list": [{"device_list": [{"device_expert": [0',
+        b'{"layer_list": [], "a":' + b"[" * 100_000,
     ],
     ids=lambda content: repr(content[-24:]),
 )
@@ -154,22 +223,28 @@ def test_from_the_live_agent_it_starts_at_the_engines_own_placement(folder):
 
 
 def write_history(tmp_path, pods):
+    """Each pod is its model, its name and its counters [L, E] by their age in seconds."""
     now = int(time.time())
     lines = [
         f'moe_expert_routes_total{{model={json.dumps(name, ensure_ascii=False)},engine="vllm",pod="{pod}",'
-        f'layer="{layer + 2}",expert="{expert}"}} {routes * count} {now - age}'
-        for name, pod, load in pods
-        for (layer, expert), routes in np.ndenumerate(load)
-        for age, count in ((300, 0), (240, 1), (180, 0), (120, 1))  # with a restart in the middle
+        f'layer="{layer + 2}",expert="{expert}"}} {counters[layer, expert]} {now - age}'
+        for name, pod, history in pods
+        for layer, expert in np.ndindex(BEFORE.shape)
+        for age, counters in history.items()
     ]
     (tmp_path / "history").write_text("\n".join([*lines, "# EOF\n"]))
     blocks = [program("promtool"), "tsdb", "create-blocks-from", "openmetrics", "history", "tsdb"]
     subprocess.run(blocks, check=True, capture_output=True)
 
 
+def with_a_restart(load):
+    return {300: load * 0, 240: load, 180: load * 0, 120: load}
+
+
 def test_from_prometheus_it_adds_up_a_whole_deployment(tmp_path):
     model = 'my "model" \\ é'
-    write_history(tmp_path, [(model, "a", BEFORE), (model, "b", AFTER), ("other", "c", AFTER[:, ::-1])])
+    pods = [(model, "a", BEFORE), (model, "b", AFTER), ("other", "c", AFTER[:, ::-1])]
+    write_history(tmp_path, [(name, pod, with_a_restart(load)) for name, pod, load in pods])
     (tmp_path / "sum.json").write_text(json.dumps((BEFORE + AFTER).tolist()))
     with prometheus(tmp_path, []) as query:
         source = "--prometheus", query.url, "--devices", 4
@@ -185,8 +260,23 @@ def test_from_prometheus_it_adds_up_a_whole_deployment(tmp_path):
             run("--prometheus", f"{query.url}/wrong", "--devices", 4)
 
 
+def test_a_range_from_prometheus_is_cut_into_samples_of_several_scrapes(tmp_path):
+    """The traffic changes back and forth every quarter of an hour, and is scraped every minute."""
+    counters = np.cumsum([(BEFORE, AFTER)[minute // 15 % 2] for minute in range(60)], axis=0)
+    write_history(tmp_path, [("m", "a", dict(zip(range(3570, 0, -60), counters, strict=True)))])
+    (tmp_path / "sum.json").write_text(json.dumps(np.pad(BEFORE + AFTER, ((2, 0), (0, 0))).tolist()))
+    with prometheus(tmp_path, []) as query:
+        source = "--prometheus", query.url, "--devices", 4
+        found, tested = figures(*source), figures(*source, "--test", "before.json", "after.json")
+    assert (found["samples"], found["unseen_samples"]) == (15, 7)
+    assert "the sum of 240s" in found["notes"][0]
+    from_the_sum = figures("sum.json", "--devices", 4, "--test", "before.json", "after.json")
+    assert min(found["unseen_balancedness"], tested["unseen_balancedness"]) > 0.97
+    assert from_the_sum["unseen_balancedness"] < 0.94
+
+
 def test_a_partial_answer_from_prometheus_is_refused_unless_it_is_allowed(tmp_path):
-    write_history(tmp_path, [("m", "a", BEFORE)])
+    write_history(tmp_path, [("m", "a", with_a_restart(BEFORE))])
     store_that_is_down = {"url": f"http://127.0.0.1:{free_port()}/read", "read_recent": True}
     with prometheus(tmp_path, [], remote_read=[store_that_is_down]) as query:
         source = "--prometheus", query.url, "--devices", 4

@@ -3,46 +3,49 @@
 from __future__ import annotations
 
 import json
+import math
 import shlex
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from moescope.cli.client import Client, Dir, EngineLabel, ModelLabel, Url
+from moescope.cli.group import new_app
 from moescope.cli.paths import would_overwrite
+from moescope.cli.rebalance.options import AsJson, Experts, Groups, StepTokens, TakesTestFiles, Test
 from moescope.errors import MoescopeError, printable
 
 if TYPE_CHECKING:
-    from moescope.formats.plans import Layout
-    from moescope.routing.steps import Array
-    from moescope_rebalance.placement import Plan
+    from moescope_rebalance.placement.traffic import Trial
 
 Format = Literal["sglang", "vllm", "trtllm"]
 
 _BY_SUFFIX: dict[str, Format] = {".json": "sglang", ".npz": "vllm", ".yaml": "trtllm", ".yml": "trtllm"}
+_ENGINES: dict[Format | None, str] = {"sglang": "SGLang", "vllm": "vLLM", "trtllm": "TensorRT-LLM"}
 
 
-@dataclass(frozen=True)
-class _Load:
-    layers: tuple[int, ...]
-    counts: Array  # [L, E]
-    depth: int = 0  # all the model's layers, where the source tells of dense ones at the end
-    running: Layout | None = None
-    notes: tuple[str, ...] = ()
+app = new_app()
 
 
+@app.command(cls=TakesTestFiles)
 def command(
-    loads: Annotated[Path | None, typer.Argument(help="A trace or a load file. By default, the live agent.")] = None,
+    loads: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[LOAD]...", help="Traces or load files, oldest first. By default, the live agent."),
+    ] = None,
+    test: Test = None,
     devices: Annotated[int | None, typer.Option(help="GPUs that share the experts. By default, as now.")] = None,
     slots: Annotated[int | None, typer.Option(help="Slots a layer, over all GPUs. Spare ones hold replicas.")] = None,
     nodes: Annotated[int, typer.Option(help="Machines. With --groups, each group stays on one.")] = 1,
-    groups: Annotated[int, typer.Option(help="The router's groups of experts: n_group in its config.")] = 1,
+    groups: Groups = 1,
     current: Annotated[Path | None, typer.Option(help="The plan in use, to move as little as possible.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Balance as well as possible, whatever moves.")] = False,
     format: Annotated[Format | None, typer.Option(help="By default, from the suffix of --out.")] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The plan file to write.")] = None,
+    step_tokens: StepTokens = None,
+    experts: Experts = None,
     dense_layers: Annotated[int, typer.Option(help="Leading dense layers that the load leaves out.")] = 0,
     model_layers: Annotated[int | None, typer.Option(help="For SGLang: all layers, if the last is dense.")] = None,
     prometheus: Annotated[str | None, typer.Option(metavar="URL", help="Read a whole deployment's load here.")] = None,
@@ -55,44 +58,60 @@ def command(
     url: Url = None,
     model: ModelLabel = None,
     engine: EngineLabel = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Plan which GPU holds which expert. It changes no output and nothing that runs: the engine loads the file."""
+    from moescope.cli.rebalance.loads import check_files, from_agent, from_files, from_prometheus
     from moescope.formats.plans import Layout, read_plan, write_plan
     from moescope.routing.model import MAX_LAYERS
+    from moescope.routing.placement import Placement
     from moescope_rebalance.placement import plan
+    from moescope_rebalance.placement.planner import most_varying_slots
+    from moescope_rebalance.placement.traffic import Trial
+    from moescope_rebalance.placement.verdict import balance
 
-    if sum(source is not None for source in (loads, prometheus, dir or url)) > 1:
-        raise MoescopeError("give one source of load: a file, --prometheus, or the agent's --dir or --url")
-    if (label and prometheus is None) or (over and loads):
-        raise MoescopeError("--label needs --prometheus, and --over does not apply to a file")
+    files = [*(loads or ()), *(test or ())]
+    if sum(source is not None for source in (loads or None, prometheus, dir or url)) > 1:
+        raise MoescopeError("give one source of load: files, --prometheus, or the agent's --dir or --url")
+    if ((label or allow_partial) and prometheus is None) or (over and loads):
+        raise MoescopeError("--label or --allow-partial needs --prometheus, and --over does not apply to a file")
+    if (step_tokens is not None and not files) or (experts is not None and not loads):
+        raise MoescopeError("--step-tokens and --experts apply only to files")
     if out and (format := format or _BY_SUFFIX.get(out.suffix.lower())) is None:
         raise MoescopeError("give --format sglang, vllm or trtllm, or end --out in .json, .npz or .yaml")
-    if would_overwrite(out, loads):
+    if would_overwrite(out, *files):
         raise MoescopeError("--out would overwrite the load; name another file")
+    check_files(files)
     if loads:
-        load = _from_file(loads)
+        load = from_files(loads, experts, step_tokens)
     elif prometheus is not None:
-        load = _from_prometheus(prometheus, over or "1h", label or [], allow_partial, model=model, engine=engine)
+        load = from_prometheus(prometheus, over or "1h", label or [], allow_partial, model=model, engine=engine)
     else:
-        load = _from_agent(Client.find(dir, url, model, engine), over or "window")
+        load = from_agent(Client.find(dir, url, model, engine), over or "window")
+    load = load.tested_on(test or (), step_tokens)
     room = MAX_LAYERS - max(load.depth - 1, load.layers[-1])
     if not 0 <= dense_layers < room:
         raise MoescopeError(f"--dense-layers must be from 0 to {room - 1}, not {dense_layers}")
-    layers, experts = tuple(layer + dense_layers for layer in load.layers), load.counts.shape[1]
+    layers, experts = tuple(layer + dense_layers for layer in load.layers), load.experts
 
-    old = read_plan(current) if current else load.running
+    old = read_plan(current, layers) if current else load.running
     if devices is None and (devices := old.devices if old else None) is None:
         raise MoescopeError("give --devices: the number of GPUs that share the experts")
     if old and not current and old.devices != devices:
         old = None  # A plan for other hardware than the engine has now.
     before = old.placement(layers, devices) if old else None
-    result = plan(load.counts, devices, slots, nodes=nodes, groups=groups, current=before, fresh=fresh)
-    slots = result.placement.slots.shape[1]
+    planner = partial(
+        plan, devices=devices, slots=slots, nodes=nodes, groups=groups, current=before, fresh=fresh, engine=format
+    )
+    trial = Trial.of(planner, load.traffic, load.test)
+    # An engine's starting order gets worse with spare slots, so gains over it would not compare between slot counts.
+    reference = balance(before or Placement.in_order(len(layers), experts, devices), trial.scored)
+    placement = trial.seen.placement
+    slots = placement.slots.shape[1]
 
     # Layers without load keep their rows, since an engine refuses a plan that lacks one.
     kept = {layer: row for layer, row in old.rows.items() if len(row) == slots} if old else {}
-    rows = kept | dict(zip(layers, result.placement.slots, strict=True))
+    rows = kept | dict(zip(layers, placement.slots, strict=True))
     least = max(rows) + 1
     if model_layers is not None and not least <= model_layers <= MAX_LAYERS:
         raise MoescopeError(f"--model-layers must be from {least} to {MAX_LAYERS}, not {model_layers}")
@@ -101,31 +120,70 @@ def command(
         write_plan(out, format, Layout(rows, devices), experts, depth)
 
     notes = list(load.notes)
+    if trial.unseen is None:
+        notes.append(
+            "There is no unseen traffic to score on, and it will gain less. Give a trace, more files or --test."
+        )
+    if len(load.traffic) > 1 and slots > (most := most_varying_slots(len(layers))):
+        notes.append(f"With more than {most:,} slots, the plan is made for the sum of the samples.")
     if groups % nodes:
         notes.append("--groups is no multiple of --nodes, so any expert can go to any node, as in the engines.")
     if out and format == "sglang" and out.suffix != ".json":
         notes.append("SGLang reads this file only if its name ends in .json.")
     if as_json:
-        shape = {"layers": layers, "experts": experts, "devices": devices, "slots": slots}
-        figures = ("before", "after", "gain", "saving", "moves", "moved", "worthwhile", "objection")
-        typer.echo(json.dumps(shape | {name: getattr(result, name) for name in figures} | {"notes": notes}))
+        shape = {"layers": layers, "experts": experts, "devices": devices, "slots": slots, "samples": len(load.traffic)}
+        typer.echo(json.dumps(shape | _figures(trial, reference) | {"notes": notes}))
         return
+    routes = f"{load.traffic.steps().sum():,.0f} routes in {_samples(len(load.traffic))}"
     lines = [
-        f"{len(layers)} layers of {experts} experts, {load.counts.sum():,.0f} routes; {slots} slots on {devices} GPUs",
-        *_figures(result, "the current placement" if old else "the engines' default order"),
+        f"{len(layers)} layers of {experts} experts, {routes}; {slots} slots on {devices} GPUs",
+        *_lines(
+            trial,
+            reference,
+            "the current placement" if old else f"{_ENGINES.get(format, 'vLLM and SGLang')}'s starting order",
+        ),
         *notes,
         f"Wrote {out}. {_how_to_load(format, out, slots - experts)}" if out else "Nothing was written: give --out.",
     ]
     typer.echo("\n".join(map(printable, lines)))
 
 
-def _figures(result: Plan, compared: str) -> list[str]:
+def _figures(trial: Trial, reference: float) -> dict[str, object]:
+    seen, unseen, judged = trial.seen, trial.unseen, trial.judged
+    return {
+        "unseen_balancedness": unseen and unseen.after,
+        "unseen_before": unseen and unseen.before,
+        "unseen_samples": len(trial.scored) if unseen else 0,
+        "before": seen.before,
+        "after": seen.after,
+        "reference": reference,
+        "gain": judged.after - reference,
+        "saving": 1 - reference / judged.after,
+    } | {name: getattr(judged, name) for name in ("moves", "moved", "worthwhile", "objection")}
+
+
+def _lines(trial: Trial, reference: float, replaced: str) -> list[str]:
+    seen, judged = trial.seen, trial.judged
+    balance = [f"{seen.before:.3f} -> {seen.after:.3f} on the load that it was planned for"]
+    if trial.unseen:
+        balance.insert(
+            0, f"{judged.before:.3f} -> {judged.after:.3f} on {_samples(len(trial.scored))} of unseen traffic"
+        )
+    saving = 1 - reference / judged.after
+    gain = f"{abs(saving):.1%} {'more' if saving < 0 else 'less'} load on the busiest GPUs"
+    if not math.isclose(reference, judged.before):
+        gain += f" than with the experts in order and no spare slots ({reference:.3f})"
     return [
-        f"Balancedness  {result.before:.3f} -> {result.after:.3f}, against {compared}",
-        f"Gain          {abs(result.saving):.1%} {'more' if result.saving < 0 else 'less'} load on the busiest GPUs",
-        f"Copies        {result.moves:,} experts, {result.moved:.1%} of the slots",
-        f"Not worth it: {result.objection}." if result.objection else "Worth applying.",
+        f"Balancedness  {balance[0]}, against {replaced}",
+        *(f"              {line}" for line in balance[1:]),
+        f"Gain          {gain}",
+        f"Copies        {judged.moves:,} experts, {judged.moved:.1%} of the slots",
+        f"Not worth it: {judged.objection}." if judged.objection else "Worth applying.",
     ]
+
+
+def _samples(count: int) -> str:
+    return f"{count:,} sample{'s' * (count != 1)}"
 
 
 def _how_to_load(format: Format | None, out: Path, spare: int) -> str:
@@ -135,37 +193,3 @@ def _how_to_load(format: Format | None, out: Path, spare: int) -> str:
         config = shlex.quote(json.dumps({"initial_placement": str(out), "rebalance": False}))
         return f"vLLM, for the models that accept it: --enable-expert-parallel --enable-eplb --eplb-config {config}"
     return "TensorRT-LLM: give its path as moe_config.load_balancer."
-
-
-def _from_file(path: Path) -> _Load:
-    from moescope.formats import open_routing
-
-    recording = open_routing(path)
-    return _Load(recording.model.layers, recording.tally().counts, recording.depth)
-
-
-def _from_prometheus(url: str, over: str, pairs: list[str], allow_partial: bool, **named: str | None) -> _Load:
-    from moescope.cli.rebalance.prometheus import prometheus_load
-
-    if wrong := [pair for pair in pairs if "=" not in pair]:
-        raise MoescopeError(f"--label takes NAME=VALUE, not {wrong[0]!r}")
-    labels = {name: value for name, value in named.items() if value}
-    for name, value in (pair.split("=", 1) for pair in pairs):
-        if labels.setdefault(name, value) != value:
-            raise MoescopeError(f"the label {name!r} has two different values; give one")
-    layers, counts, notes = prometheus_load(url, over, labels, allow_partial)
-    return _Load(layers, counts, notes=tuple(notes))
-
-
-def _from_agent(client: Client, over: str) -> _Load:
-    from moescope.api.status import PlacementStatus
-    from moescope.formats import read_load_document
-    from moescope.formats.plans import Layout
-
-    if over not in ("window", "total"):
-        raise MoescopeError(f"from the agent, --over is window or total, not {over!r}; a duration needs --prometheus")
-    recording = read_load_document(client.call("GET", "load", object, over=over))
-    now = client.call("GET", "placement", PlacementStatus)
-    running = Layout.of(dict(zip(now.layers, now.slots, strict=True)), now.devices) if now.slots else None
-    notes = ("This agent sees only some of the engine's ranks; --prometheus sees them all.",) if now.partial else ()
-    return _Load(recording.model.layers, recording.tally().counts, running=running, notes=notes)
