@@ -136,10 +136,10 @@ def _steer_checks(server, engine):
     """A check is a step too, and its loss rises by `server.loss_per_tau` for each unit that tau is above 1."""
     complete, server.loss_per_tau = server.complete, 0
 
-    def steered(folder, request):
+    def steered(*arguments):
         engine.follow()
         engine.publish()
-        answer = complete(folder, request)
+        answer = complete(*arguments)
         for token in answer["choices"][0]["prompt_logprobs"]:
             next(iter(token.values()))["logprob"] -= server.loss_per_tau * (engine.tau - 1)
         return answer
