@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import ssl
 
@@ -18,7 +17,7 @@ from moescope.kube.sidecar import STOPPABLE, Options
 from moescope.settings.sources import load_settings
 from tests.support import prometheus
 from tests.support.agent import eventually
-from tests.support.kube import CHART, IMAGE, Refused, deployment, program, render, run
+from tests.support.kube import CHART, IMAGE, Refused, deployment, program, render, run, scrape_jobs
 
 LABEL = {"moescope.io/inject": "true"}
 SCENARIOS = [CHART / "values.yaml", CHART / "values-closed-loop.yaml", *sorted(CHART.glob("ci/*.yaml"))]
@@ -219,24 +218,6 @@ def test_monitors_take_the_labels_that_the_clusters_prometheus_selects(cluster, 
     eventually(lambda: cluster.kubectl("create", "-n", "elsewhere", "-f-", objects=[server]))
     cluster.install()
     assert len(cluster.get("monitoring", "podmonitors,prometheusrules", "-lrelease=kps")["items"]) == 3
-
-
-def scrape_jobs(monitor, kubeconfig):
-    """What the Prometheus operator makes of a PodMonitor."""
-    meta = "__meta_kubernetes_"
-    for number, endpoint in enumerate(monitor["spec"]["podMetricsEndpoints"]):
-        wanted = {"label_" + re.sub(r"\W", "_", k): v for k, v in monitor["spec"]["selector"]["matchLabels"].items()}
-        wanted |= {"container_port_name": endpoint["port"]} if "port" in endpoint else {}
-        rules = [{"action": "keep", "source_labels": [f"{meta}pod_{k}"], "regex": v} for k, v in wanted.items()]
-        copied = {"pod": "pod_name", "container": "pod_container_name"}
-        rules += [{"source_labels": [meta + source], "target_label": name} for name, source in copied.items()]
-        rules += [{re.sub("L", "_l", key): value for key, value in rule.items()} for rule in endpoint["relabelings"]]
-        yield {
-            "job_name": f"{monitor['metadata']['name']}/{number}",
-            "metrics_path": endpoint.get("path", "/metrics"),
-            "kubernetes_sd_configs": [{"role": "pod", "kubeconfig_file": str(kubeconfig)}],
-            "relabel_configs": rules,
-        }
 
 
 def test_prometheus_labels_both_endpoints_of_running_pods_and_one_target_for_an_uninjected_one(

@@ -11,25 +11,10 @@ import psutil
 import pytest
 
 from tests.support.agent import RunningAgent, eventually, free_port
-from tests.support.kube import deployment, render
+from tests.support.kube import ENGINE, deployment, render
 from tests.support.kubelet import Image, Kubelet, image_without_moescope
 from tests.support.nvml import FakeNvml
 from tests.support.rigs import RIGS, in_rig
-
-ENGINE = """
-import time, torch, transformers, moescope
-config = transformers.GraniteMoeConfig(
-    vocab_size=512, hidden_size=32, intermediate_size=16, num_hidden_layers=2, num_attention_heads=4,
-    num_local_experts=8, num_experts_per_tok=2, initializer_range=0.2,
-)
-torch.manual_seed(0)
-model = transformers.AutoModelForCausalLM.from_config(config).eval()
-moescope.attach(model)
-with torch.no_grad():
-    while True:
-        model(torch.randint(512, (4, 128)))
-        time.sleep(0.05)
-"""
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -16,6 +17,21 @@ from tests.support.rigs import RIGS, ROOT
 
 CHART = ROOT / "helm" / "moescope"
 IMAGE = "--set=image.repository=registry.example.com/moescope"
+# A small live model, as the program of an engine's container.
+ENGINE = """
+import time, torch, transformers, moescope
+config = transformers.GraniteMoeConfig(
+    vocab_size=512, hidden_size=32, intermediate_size=16, num_hidden_layers=2, num_attention_heads=4,
+    num_local_experts=8, num_experts_per_tok=2, initializer_range=0.2,
+)
+torch.manual_seed(0)
+model = transformers.AutoModelForCausalLM.from_config(config).eval()
+moescope.attach(model)
+with torch.no_grad():
+    while True:
+        model(torch.randint(512, (4, 128)))
+        time.sleep(0.05)
+"""
 
 
 def program(name):
@@ -39,6 +55,24 @@ def render(*arguments, values=None):
     command = [program("helm"), "template", "moescope", CHART, "-n", "monitoring", "--kube-version=1.34.0", IMAGE]
     text = run(*command, "-a", "monitoring.coreos.com/v1/PodMonitor", "-f-", *arguments, text=json.dumps(values or {}))
     return [document for document in yaml.load_all(text, yaml.CSafeLoader) if document]
+
+
+def scrape_jobs(monitor, kubeconfig):
+    """What the Prometheus operator makes of a PodMonitor."""
+    meta = "__meta_kubernetes_"
+    for number, endpoint in enumerate(monitor["spec"]["podMetricsEndpoints"]):
+        wanted = {"label_" + re.sub(r"\W", "_", k): v for k, v in monitor["spec"]["selector"]["matchLabels"].items()}
+        wanted |= {"container_port_name": endpoint["port"]} if "port" in endpoint else {}
+        rules = [{"action": "keep", "source_labels": [f"{meta}pod_{k}"], "regex": v} for k, v in wanted.items()]
+        copied = {"namespace": "namespace", "pod": "pod_name", "container": "pod_container_name"}
+        rules += [{"source_labels": [meta + source], "target_label": name} for name, source in copied.items()]
+        rules += [{re.sub("L", "_l", key): value for key, value in rule.items()} for rule in endpoint["relabelings"]]
+        yield {
+            "job_name": f"{monitor['metadata']['name']}/{number}",
+            "metrics_path": endpoint.get("path", "/metrics"),
+            "kubernetes_sd_configs": [{"role": "pod", "kubeconfig_file": str(kubeconfig)}],
+            "relabel_configs": rules,
+        }
 
 
 def deployment(name="vllm", labels=None, annotations=None, **engine):
