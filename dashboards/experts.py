@@ -70,6 +70,7 @@ def _heatmaps() -> Rows:
         transformation(
             "groupingToMatrix", rowField="expert", columnField="layer", valueField="Value", emptyValue="null"
         ),
+        as_numbers("expert\\layer"),  # Before Grafana 11.6, the step above makes it text.
         sorted_by("expert\\layer"),
     ]
     return {

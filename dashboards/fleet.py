@@ -26,6 +26,10 @@ def _worst(severities: str) -> str:
     return f"max by ({POD}, model) (" + of("moe_condition", f'severity=~"{severities}"') + ")"
 
 
+def _tails(legend: str, buckets: str, by: str) -> dict[str, str]:
+    return {f"{legend} P{percent}": quantile(percent / 100, buckets, by) for percent in (95, 99)}
+
+
 def _health() -> Rows:
     agents = of_agents("up", 'job="moescope"')
     conditions = of("moe_condition")
@@ -163,10 +167,10 @@ def _checkpoints() -> Rows:
                 "ELBI", "Mean of layers and pods. Healthy models are far below 1.", "none", each("avg", of("moe_elbi"))
             ),
             graph(
-                "P95 decode step time",
+                "Decode step time",
                 "Time of one forward pass, as the hook measures it.",
                 "s",
-                {"{{model}} {{checkpoint}}": quantile(0.95, steps, "model, checkpoint")},
+                _tails("{{model}} {{checkpoint}}", steps, "model, checkpoint"),
             ).min(0),
         ]
     }
@@ -177,19 +181,19 @@ def _latency() -> Rows:
     serving = f"{of('moe_model_info')} and on ({ENGINE_IN_POD}) {_SERVING}"
     hosts = f"bottomk by (namespace, host) (1, {by_host(serving)})"
 
-    def p95(histogram: str) -> dict[str, str]:
+    def tails(histogram: str) -> dict[str, str]:
         selector = '_bucket{namespace=~"$namespace", pod=~"$pod"}'
         buckets = by_host(" or ".join(rate(f"{engine}:{histogram}{selector}") for engine in ("vllm", "sglang")))
         joined = f"{buckets} * on (namespace, host) group_left (checkpoint) {hosts}"
-        return {"{{model_name}} {{checkpoint}}": quantile(0.95, joined, "model_name, checkpoint")}
+        return _tails("{{model_name}} {{checkpoint}}", joined, "model_name, checkpoint")
 
     note = " From the metrics of vLLM or SGLang, which Prometheus must scrape too."
     return {
         "The engine's own latency": [
-            graph(title, text + note, "s", p95(histogram), width=12).min(0)
+            graph(title, text + note, "s", tails(histogram), width=12).min(0)
             for title, text, histogram in (
-                ("P95 request latency", "From arrival to the last token.", "e2e_request_latency_seconds"),
-                ("P95 time to first token", "Queueing and prefill.", "time_to_first_token_seconds"),
+                ("Request latency", "From arrival to the last token.", "e2e_request_latency_seconds"),
+                ("Time to first token", "Queueing and prefill.", "time_to_first_token_seconds"),
             )
         ]
     }

@@ -9,6 +9,7 @@ from dashboards.page import Rows, page
 from dashboards.panels import graph
 from dashboards.queries import beside_model, named, of, of_agents, quantile, rate
 
+_QUANTILES = {"median": 0.5, "P95": 0.95, "P99": 0.99}
 _NO_PLACEMENT = "Experts are not spread over GPUs"
 
 
@@ -89,6 +90,9 @@ def _load() -> Rows:
 
 def _links() -> Rows:
     steps = rate(of("moe_step_duration_seconds_bucket"))
+    by_rank = named(rate(of("moe_rank_step_duration_seconds_bucket")))
+    seconds, count = (named(rate(of(f"moe_rank_step_duration_seconds_{part}"))) for part in ("sum", "count"))
+    rank = "{{instance}} rank {{rank}}"
     return {
         "Links and step time": [
             *(
@@ -114,8 +118,26 @@ def _links() -> Rows:
                 "Step time",
                 "Time of one forward pass.",
                 "s",
-                {"{{phase}} median": quantile(0.5, steps, "phase"), "{{phase}} P95": quantile(0.95, steps, "phase")},
+                {f"{{{{phase}}}} {name}": quantile(share, steps, "phase") for name, share in _QUANTILES.items()},
                 width=12,
+            ).min(0),
+            graph(
+                "Step time by rank",
+                "The mean forward pass, with its waits for other ranks.",
+                "s",
+                {rank: f"sum by (instance, rank) ({seconds}) / (sum by (instance, rank) ({count}) > 0)"},
+            ).min(0),
+            graph(
+                "P99 step time by rank",
+                "A rank whose tail stands apart stalls now and then.",
+                "s",
+                {rank: quantile(0.99, by_rank, "instance, rank")},
+            ).min(0),
+            graph(
+                "Step in progress",
+                "How long each rank has been in its current step. It keeps rising in a rank that hangs.",
+                "s",
+                {rank: named(of("moe_rank_step_in_progress_seconds"))},
             ).min(0),
             graph(
                 "Experts loaded",

@@ -3,6 +3,7 @@ import re
 import subprocess
 import warnings
 from itertools import product
+from pathlib import Path
 
 import pytest
 import yaml
@@ -110,3 +111,15 @@ def test_the_engines_declare_the_metrics_that_are_used(engine, source):
     used = {name.removesuffix("_bucket") for name in re.findall(rf"{engine}:\w+", text)}
     declared = next((RIGS / engine).glob(f"venv/lib/*/site-packages/{engine}/{source}")).read_text()
     assert len(used) == 3 and all(f'name="{name}"' in declared for name in used)
+
+
+def test_layer_by_expert_has_numeric_axes_in_the_oldest_grafana():
+    steps = next(panel for panel in PANELS if panel["title"] == "Layer x expert")["transformations"]
+    layers, experts = zip(*product(("10", "2"), ("10", "1", "2")), strict=True)
+    given = {"steps": steps, "table": {"layer": layers, "expert": experts, "Value": [1, 2, 3, 4, 5, 6]}}
+    command = in_rig("grafana", program("node"), Path(__file__).with_name("matrix.cjs"), "oldest-grafana-data")
+    assert json.loads(subprocess.check_output(command, input=json.dumps(given), text=True)) == [
+        ["expert\\layer", "number", [1, 2, 10]],
+        ["2", "number", [5, 6, 4]],
+        ["10", "number", [2, 3, 1]],
+    ]
