@@ -164,7 +164,9 @@ def _links() -> Rows:
 
 def _state() -> Rows:
     def new(counter: str) -> str:
-        return "sum by (kind) " + beside_model(f"increase({of_agents(counter)}[$__rate_interval])")
+        # In VictoriaMetrics, `increase` would show a new pod's old errors as new.
+        series = of_agents(counter)
+        return "sum by (kind) " + beside_model(f"({series} - min_over_time({series}[$__rate_interval]))")
 
     return {
         "Hardware": [

@@ -172,7 +172,8 @@ def test_install_inject_upgrade_and_uninstall(cluster, crds):
         # The namespace is not listed, so the webhook gives it the Service and a token of its own.
         own_token = eventually(lambda: cluster.get("elsewhere", "secret/moescope-token"))["data"]
         assert own_token["token"] and own_token not in secrets()
-        assert cluster.get("elsewhere", "service/moescope-peers")["spec"]["publishNotReadyAddresses"]
+        peers = cluster.get("elsewhere", "service/moescope-peers")["spec"]
+        assert peers["publishNotReadyAddresses"] and peers["selector"].items() < injected["metadata"]["labels"].items()
         assert cluster.get("default", "service/moescope-peers") is None  # It had only a dry run.
         with pytest.raises(Refused, match="orbidden"):
             cluster.kubectl("get", "secret/moescope-webhook", "--as=system:serviceaccount:monitoring:moescope-webhook")
@@ -182,6 +183,7 @@ def test_install_inject_upgrade_and_uninstall(cluster, crds):
     assert [container["name"] for container in injected["spec"]["initContainers"]] == ["moescope-hook", "moescope"]
     assert injected["status"]["qosClass"] == "Guaranteed"
     assert "prometheus.io/scrape" not in injected["metadata"]["annotations"]
+    assert not peers["selector"].items() & untouched[1]["metadata"]["labels"].items()
     assert untouched[0]["spec"] == untouched[1]["spec"]
     assert "moescope" not in json.dumps(untouched[0]["spec"])
 

@@ -135,6 +135,7 @@ def test_a_vllm_server_that_lacks_moescope_is_watched_and_steered(cluster, tmp_p
         server, asked = Server(http, None), prompts([40, 9])
         expected = reference_counts(model, asked, server.complete_all(asked))
         eventually(lambda: agent.counts().tolist() == expected.tolist())
+        assert (kubelet.volume("moescope-exchange") / "ranks/gpus.readings").exists()
         with ThreadPoolExecutor() as pool:
             change = pool.submit(in_sidecar, kubelet, "rebalance", "--tau", "1.2")
             while not change.done():  # an idle engine would answer "pending"

@@ -16,6 +16,8 @@ from moescope.kube.sidecar import Json, Options
 LABEL = "moescope.io/inject"
 # Holds what `remove` needs to know. Prometheus tells injected pods from the others by it.
 RECORD = "moescope.io/injected"
+# The peers' Service selects this, since a pod with only the first label may have no agent.
+_PEER = "moescope.io/peer"
 _VERSION = 1
 _OURS = (sidecar.AGENT, sidecar.PREPARE)
 
@@ -70,6 +72,7 @@ def inject(original: Json, options: Options, grouped: bool = False) -> tuple[Jso
     elif any(key in annotations for key in scrape):
         scrape = {}
         notes.append(f"the pod's own prometheus.io annotations are kept; give Prometheus a job for port {options.port}")
+    added = [name for name in ((LABEL, _PEER) if options.peers_service else (LABEL,)) if name not in labels]
     record = {
         "version": _VERSION,
         "container": engine["name"],
@@ -77,9 +80,9 @@ def inject(original: Json, options: Options, grouped: bool = False) -> tuple[Jso
         "pullSecrets": secrets,
         "annotations": list(scrape),
         "istio": excluded,
-        "labels": [] if LABEL in labels else [LABEL],
+        "labels": added,
     }
-    labels.setdefault(LABEL, "true")
+    labels |= dict.fromkeys(added, "true")
     annotations |= scrape | {RECORD: json.dumps(record, separators=(",", ":"))}
     return pod, notes
 

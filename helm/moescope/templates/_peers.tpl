@@ -13,7 +13,7 @@ spec:
   clusterIP: None
   # A pod that is loading or draining is a peer too.
   publishNotReadyAddresses: true
-  selector: {moescope.io/inject: "true"}
+  selector: {moescope.io/peer: "true"}
   ports:
     - {name: http-moescope, port: {{ int .Values.sidecar.port }}}
 {{- end }}
