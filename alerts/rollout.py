@@ -24,13 +24,12 @@ _NEW = "revision:moe_rollout:new"
 _MODEL = ", ".join(MODEL)
 _REVISION = f"{_MODEL}, revision"
 _POD = f"{POD}, model"
-_DIFFERS = f'{ACTIVE}{{condition=~"revision_loss|revision_entropy"}}'
-_HARMED = f'moe_condition{{severity!="info", condition!~"{"|".join(ABOUT_SPEED)}"}} == 1'
+_DIFFERS = f'{ACTIVE}{{condition=~"revision_loss|revision_routing"}}'
 
 
 def rules() -> list[Rule]:
     """Each reads those before it, so a pod that differs is left out before it can count as sound."""
-    return [*_revisions(), *_measures(), *_comparison(), _gate(), *_alerts()]
+    return [*_revisions(), *_measures(), *_comparison(), _gate(), _sound(), *_alerts()]
 
 
 def _revisions() -> list[Rule]:
@@ -58,6 +57,7 @@ def _measures() -> list[Rule]:
 def _comparison() -> list[Rule]:
     sound, started = (f"last_over_time({series}[{MEMORY_HOURS}h])" for series in (_SOUND, _STARTED))
     earlier = f"({started} < on ({_MODEL}) group_left () max by ({_MODEL}) ({_NEW}))"
+    routing = _harmed(', condition!="model_suspect"')
     return [
         record(
             BEFORE,
@@ -70,48 +70,46 @@ def _comparison() -> list[Rule]:
             f"- on ({_MODEL}, measure) group_left () max by ({_MODEL}, measure) ({BEFORE})",
         ),
         active(f'{_CHANGE}{{measure="loss"}} >= {SUSPECT_NATS}', "revision_loss"),
-        active(f'abs({_CHANGE}{{measure="entropy"}}) > {ENTROPY_NATS}', "revision_entropy"),
-        record(
-            _SOUND,
-            f"quantile by ({_REVISION}, measure) (0.5,\n  {VALUE} unless on ({_POD}) ({_DIFFERS} or {_failing()})\n)",
+        active(
+            f'abs({_CHANGE}{{measure="entropy"}}) > {ENTROPY_NATS}\n'
+            f"or (group by ({_POD}) {routing} and on ({_REVISION}) {_NEW} and on ({_MODEL}) {BEFORE})",
+            "revision_routing",
         ),
     ]
 
 
-def _failing() -> str:
+def _harmed(matchers: str = "") -> str:
     """A warning that other revisions have too, as all do in the `fixed` profile, is not this one's doing."""
-    revisions = f"count by ({_MODEL}, condition) (group by ({_REVISION}, condition) ({_HARMED}))"
-    return f'(({_HARMED} unless on ({_MODEL}, condition) {revisions} > 1) or moe_condition{{severity="critical"}} == 1)'
+    holding = f'moe_condition{{severity="warning", condition!~"{"|".join(ABOUT_SPEED)}"{matchers}}} == 1'
+    revisions = f"count by ({_MODEL}, condition) (group by ({_REVISION}, condition) ({holding}))"
+    return f"({holding} unless on ({_MODEL}, condition) {revisions} > 1)"
 
 
 def _gate() -> Rule:
     """1 for a pod that should stop a rollout, and 0 for another. A pod that has not been judged has no value."""
+    failing = f'{_DIFFERS}\nor {_harmed()}\nor moe_condition{{severity="critical"}} == 1'
     judged = 'moe_condition{condition="router_collapse"} or moe_check_verdict{verdict=~"same|changed"} == 1'
-    return record(
-        FAILING,
-        f"group by ({_POD}) ({_DIFFERS} or {_failing()})\nor 0 * group by ({_POD}) ({judged} or {_CHANGE})",
-    )
+    return record(FAILING, f"group by ({_POD}) (\n{failing}\n)\nor 0 * group by ({_POD}) ({judged} or {_CHANGE})")
+
+
+def _sound() -> Rule:
+    pods = f"{VALUE} unless on ({_POD}) {FAILING} == 1"
+    return record(_SOUND, f"quantile by ({_REVISION}, measure) (0.5, {pods})")
 
 
 def _alerts() -> list[Rule]:
-    loss = Alert(
-        "MoeRevisionLoss",
-        "New revision is worse",
-        "On a known input the loss is higher than in the revision before. Roll back, unless that was meant.",
-        run("moescope check"),
-    )
-    entropy = Alert(
-        "MoeRevisionEntropy",
-        "New revision routes otherwise",
-        "Router entropy is far from that of the revision before. Roll back, unless that was meant.",
-    )
+    """Both fire at once. A suspect model's own alert does too, and so is enough where the agent has raised it."""
+    suspect = 'moe_condition{condition=~"model_suspect|model_broken"} == 1'
     return [
-        _unless_reported(loss, "revision_loss", "model_suspect|model_broken"),
-        _unless_reported(entropy, "revision_entropy", "entropy_shift"),
+        Alert(
+            "MoeRevisionLoss",
+            "New revision is worse",
+            "On a known input the loss is higher than in the revision before. Roll back, unless that was meant.",
+            run("moescope check"),
+        ).across_pods(lambda more: f'({ACTIVE}{{condition="revision_loss"{more}}} unless on ({_POD}) {suspect})'),
+        Alert(
+            "MoeRevisionRouting",
+            "New revision routes otherwise",
+            "The routing departs from that of the revision before. Roll back, unless that was meant.",
+        ).across_pods(lambda more: f'{ACTIVE}{{condition="revision_routing"{more}}}'),
     ]
-
-
-def _unless_reported(alert: Alert, condition: str, own: str) -> Rule:
-    """Where the agent has compared with a peer and raised one of its `own` conditions, that one's alert is enough."""
-    reported = f'moe_condition{{condition=~"{own}"}} == 1'
-    return alert.across_pods(lambda more: f'({ACTIVE}{{condition="{condition}"{more}}} unless on ({_POD}) {reported})')

@@ -39,18 +39,20 @@ groups:
     expr: |-
       group by (namespace, pod, instance, revision, team, model, condition) (
         abs(instance:moe_rollout_measure:change{measure="entropy"}) > 0.2
+        or (group by (namespace, pod, instance, revision, team, model) (moe_condition{severity="warning", condition!~"device_imbalance|cross_device_share|overflow|cache_misses|slow_rank", condition!="model_suspect"} == 1 unless on (namespace, model, team, condition) count by (namespace, model, team, condition) (group by (namespace, model, team, revision, condition) (moe_condition{severity="warning", condition!~"device_imbalance|cross_device_share|overflow|cache_misses|slow_rank", condition!="model_suspect"} == 1)) > 1) and on (namespace, model, team, revision) revision:moe_rollout:new and on (namespace, model, team) model:moe_rollout_measure:before)
       )
     labels:
-      condition: revision_entropy
-  - record: revision:moe_rollout_measure:median
-    expr: |-
-      quantile by (namespace, model, team, revision, measure) (0.5,
-        instance:moe_rollout_measure:value unless on (namespace, pod, instance, revision, team, model) (instance:moe_condition:active{condition=~"revision_loss|revision_entropy"} or ((moe_condition{severity!="info", condition!~"device_imbalance|cross_device_share|overflow|cache_misses|slow_rank"} == 1 unless on (namespace, model, team, condition) count by (namespace, model, team, condition) (group by (namespace, model, team, revision, condition) (moe_condition{severity!="info", condition!~"device_imbalance|cross_device_share|overflow|cache_misses|slow_rank"} == 1)) > 1) or moe_condition{severity="critical"} == 1))
-      )
+      condition: revision_routing
   - record: instance:moe_rollout:failing
     expr: |-
-      group by (namespace, pod, instance, revision, team, model) (instance:moe_condition:active{condition=~"revision_loss|revision_entropy"} or ((moe_condition{severity!="info", condition!~"device_imbalance|cross_device_share|overflow|cache_misses|slow_rank"} == 1 unless on (namespace, model, team, condition) count by (namespace, model, team, condition) (group by (namespace, model, team, revision, condition) (moe_condition{severity!="info", condition!~"device_imbalance|cross_device_share|overflow|cache_misses|slow_rank"} == 1)) > 1) or moe_condition{severity="critical"} == 1))
+      group by (namespace, pod, instance, revision, team, model) (
+      instance:moe_condition:active{condition=~"revision_loss|revision_routing"}
+      or (moe_condition{severity="warning", condition!~"device_imbalance|cross_device_share|overflow|cache_misses|slow_rank"} == 1 unless on (namespace, model, team, condition) count by (namespace, model, team, condition) (group by (namespace, model, team, revision, condition) (moe_condition{severity="warning", condition!~"device_imbalance|cross_device_share|overflow|cache_misses|slow_rank"} == 1)) > 1)
+      or moe_condition{severity="critical"} == 1
+      )
       or 0 * group by (namespace, pod, instance, revision, team, model) (moe_condition{condition="router_collapse"} or moe_check_verdict{verdict=~"same|changed"} == 1 or instance:moe_rollout_measure:change)
+  - record: revision:moe_rollout_measure:median
+    expr: quantile by (namespace, model, team, revision, measure) (0.5, instance:moe_rollout_measure:value unless on (namespace, pod, instance, revision, team, model) instance:moe_rollout:failing == 1)
   - alert: MoeRevisionLoss
     expr: |-
       count by (namespace, model, team, revision) (group by (namespace, pod, instance, revision, team, model) ((instance:moe_condition:active{condition="revision_loss"} unless on (namespace, pod, instance, revision, team, model) moe_condition{condition=~"model_suspect|model_broken"} == 1)))
@@ -68,11 +70,11 @@ groups:
       next_step: |-
         {{ with printf `(instance:moe_condition:active{condition="revision_loss", namespace=%q, model=%q, team=%q, revision=%q} unless on (namespace, pod, instance, revision, team, model) moe_condition{condition=~"model_suspect|model_broken"} == 1)` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope check{{ else }}On {{ .instance }}: moescope check{{ end }}{{ end }}{{ end }}
       runbook_url: alerts/runbooks/MoeRevisionLoss.md
-  - alert: MoeRevisionEntropy
+  - alert: MoeRevisionRouting
     expr: |-
-      count by (namespace, model, team, revision) (group by (namespace, pod, instance, revision, team, model) ((instance:moe_condition:active{condition="revision_entropy"} unless on (namespace, pod, instance, revision, team, model) moe_condition{condition=~"entropy_shift"} == 1)))
+      count by (namespace, model, team, revision) (group by (namespace, pod, instance, revision, team, model) (instance:moe_condition:active{condition="revision_routing"}))
       / on (namespace, model, team) group_left ()
-      count by (namespace, model, team) (group by (namespace, pod, instance, revision, team, model) (moe_ranks > 0 or (instance:moe_condition:active{condition="revision_entropy"} unless on (namespace, pod, instance, revision, team, model) moe_condition{condition=~"entropy_shift"} == 1)))
+      count by (namespace, model, team) (group by (namespace, pod, instance, revision, team, model) (moe_ranks > 0 or instance:moe_condition:active{condition="revision_routing"}))
     keep_firing_for: 2m
     labels:
       severity: warning
@@ -80,8 +82,8 @@ groups:
       summary: |-
         New revision routes otherwise: {{ $value | humanizePercentage }} of the pods{{ with $labels.model }} of {{ . }}{{ end }}{{ with $labels.revision }}, in revision {{ . }}{{ end }}
       description: |-
-        Router entropy is far from that of the revision before. Roll back, unless that was meant.
-        Pods:{{ range $i, $pod := printf `(instance:moe_condition:active{condition="revision_entropy", namespace=%q, model=%q, team=%q, revision=%q} unless on (namespace, pod, instance, revision, team, model) moe_condition{condition=~"entropy_shift"} == 1)` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, revision, team, model) (instance:moe_condition:active{condition="revision_entropy", namespace=%q, model=%q, team=%q, revision=%q} unless on (namespace, pod, instance, revision, team, model) moe_condition{condition=~"entropy_shift"} == 1))` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
+        The routing departs from that of the revision before. Roll back, unless that was meant.
+        Pods:{{ range $i, $pod := printf `instance:moe_condition:active{condition="revision_routing", namespace=%q, model=%q, team=%q, revision=%q}` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ if lt $i 3 }}{{ if $i }},{{ end }} {{ or $pod.Labels.pod $pod.Labels.instance }}{{ else if eq $i 3 }} and more{{ end }}{{ end }}.{{ range printf `count by (checkpoint) (moe_model_info and on (namespace, pod, instance, revision, team, model) instance:moe_condition:active{condition="revision_routing", namespace=%q, model=%q, team=%q, revision=%q})` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "checkpoint" }}{{ if .Labels.checkpoint }} Checkpoint {{ .Labels.checkpoint }}: {{ .Value }} affected.{{ end }}{{ end }}
       next_step: |-
-        {{ with printf `(instance:moe_condition:active{condition="revision_entropy", namespace=%q, model=%q, team=%q, revision=%q} unless on (namespace, pod, instance, revision, team, model) moe_condition{condition=~"entropy_shift"} == 1)` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope status{{ else }}On {{ .instance }}: moescope status{{ end }}{{ end }}{{ end }}
-      runbook_url: alerts/runbooks/MoeRevisionEntropy.md
+        {{ with printf `instance:moe_condition:active{condition="revision_routing", namespace=%q, model=%q, team=%q, revision=%q}` $labels.namespace $labels.model $labels.team $labels.revision | query | sortByLabel "instance" }}{{ with (first .).Labels }}{{ if .pod }}kubectl -n {{ .namespace }} exec {{ .pod }} -c moescope -- moescope status{{ else }}On {{ .instance }}: moescope status{{ end }}{{ end }}{{ end }}
+      runbook_url: alerts/runbooks/MoeRevisionRouting.md

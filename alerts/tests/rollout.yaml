@@ -52,7 +52,7 @@ tests:
       - {eval_time: 30m, expr: 'instance:moe_rollout:failing', exp_samples: []}
     alert_rule_test:
       - {eval_time: 4m, alertname: MoeRevisionLoss, exp_alerts: []}
-      - {eval_time: 4m, alertname: MoeRevisionEntropy, exp_alerts: []}
+      - {eval_time: 4m, alertname: MoeRevisionRouting, exp_alerts: []}
       - eval_time: 5m
         alertname: MoeRevisionLoss
         exp_alerts:
@@ -63,14 +63,14 @@ tests:
               next_step: kubectl -n prod exec b -c moescope -- moescope check
               runbook_url: alerts/runbooks/MoeRevisionLoss.md
       - eval_time: 5m
-        alertname: MoeRevisionEntropy
+        alertname: MoeRevisionRouting
         exp_alerts:
           - exp_labels: {namespace: prod, model: m, revision: new, severity: warning}
             exp_annotations:
               summary: "New revision routes otherwise: 50% of the pods of m, in revision new"
-              description: "Router entropy is far from that of the revision before. Roll back, unless that was meant.\nPods: b."
+              description: "The routing departs from that of the revision before. Roll back, unless that was meant.\nPods: b."
               next_step: kubectl -n prod exec b -c moescope -- moescope status
-              runbook_url: alerts/runbooks/MoeRevisionEntropy.md
+              runbook_url: alerts/runbooks/MoeRevisionRouting.md
 
   - name: the old revision is remembered for hours after its last pod, and a new one is accepted after six
     interval: 1m
@@ -92,7 +92,7 @@ tests:
               next_step: kubectl -n prod exec b -c moescope -- moescope check
               runbook_url: alerts/runbooks/MoeRevisionLoss.md
       - {eval_time: 570m, alertname: MoeRevisionLoss, exp_alerts: []}
-      - {eval_time: 570m, alertname: MoeRevisionEntropy, exp_alerts: []}
+      - {eval_time: 570m, alertname: MoeRevisionRouting, exp_alerts: []}
 
   - name: a rollback and a mended revision are compared with the last sound one, not with the bad one
     interval: 1m
@@ -117,9 +117,9 @@ tests:
           - {labels: 'instance:moe_rollout:failing{namespace="prod", pod="d", instance="d:9663", revision="mended", model="m"}', value: 0}
     alert_rule_test:
       - {eval_time: 35m, alertname: MoeRevisionLoss, exp_alerts: []}
-      - {eval_time: 35m, alertname: MoeRevisionEntropy, exp_alerts: []}
+      - {eval_time: 35m, alertname: MoeRevisionRouting, exp_alerts: []}
       - {eval_time: 50m, alertname: MoeRevisionLoss, exp_alerts: []}
-      - {eval_time: 50m, alertname: MoeRevisionEntropy, exp_alerts: []}
+      - {eval_time: 50m, alertname: MoeRevisionRouting, exp_alerts: []}
 
   - name: a lower loss, and a pod under a temperature, raise nothing
     interval: 1m
@@ -140,9 +140,9 @@ tests:
           - {labels: 'instance:moe_rollout:failing{namespace="prod", pod="b", instance="b:9663", revision="new", model="m"}', value: 0}
     alert_rule_test:
       - {eval_time: 10m, alertname: MoeRevisionLoss, exp_alerts: []}
-      - {eval_time: 10m, alertname: MoeRevisionEntropy, exp_alerts: []}
+      - {eval_time: 10m, alertname: MoeRevisionRouting, exp_alerts: []}
 
-  - name: what the agent has found fails the canary, and raises no second alert
+  - name: what the agent has found fails the canary, and its routing warning alerts at once
     interval: 1m
     input_series:
       - {series: 'moe_ranks{namespace="prod", pod="a", instance="a:9663", revision="old", model="m"}', values: 1x20}
@@ -162,7 +162,15 @@ tests:
           - {labels: 'instance:moe_rollout:failing{namespace="prod", pod="c", instance="c:9663", revision="new", model="m"}', value: 1}
     alert_rule_test:
       - {eval_time: 10m, alertname: MoeRevisionLoss, exp_alerts: []}
-      - {eval_time: 10m, alertname: MoeRevisionEntropy, exp_alerts: []}
+      - eval_time: 5m
+        alertname: MoeRevisionRouting
+        exp_alerts:
+          - exp_labels: {namespace: prod, model: m, revision: new, severity: warning}
+            exp_annotations:
+              summary: "New revision routes otherwise: 66.67% of the pods of m, in revision new"
+              description: "The routing departs from that of the revision before. Roll back, unless that was meant.\nPods: b, c."
+              next_step: kubectl -n prod exec b -c moescope -- moescope status
+              runbook_url: alerts/runbooks/MoeRevisionRouting.md
 
   - name: a cold cache, and a warning that the old revision has too, do not fail the canary
     interval: 1m

@@ -24,6 +24,7 @@ PENDING = 3  # the exit status when the engine has not applied the change yet
 
 _COMMANDS = {
     "plan": "Plan which GPU holds which expert.",
+    "size": "Compare numbers of GPUs and spare slots, on unseen traffic.",
     "evaluate": "Measure what a temperature or a bias costs in quality, offline.",
 }
 
