@@ -208,6 +208,9 @@ def test_the_templates_of_a_leader_worker_set_share_their_groups_engine():
     first, second = yaml.safe_load_all(rewrite(yaml.safe_dump_all([group, deployment()]), OPTIONS)[0])
     pods = *first["spec"]["leaderWorkerTemplate"].values(), second["spec"]["template"]
     assert [env(each["spec"]["containers"][0])["MOESCOPE_ENGINE"] == GROUP for each in pods] == [True, True, False]
+    templates["leaderTemplate"]["metadata"]["labels"]["moescope.io/inject"] = "true"
+    with pytest.raises(MoescopeError, match="label both templates"):
+        rewrite(yaml.safe_dump(group), OPTIONS)
 
 
 @pytest.mark.parametrize(

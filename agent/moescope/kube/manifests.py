@@ -77,10 +77,15 @@ def rewrite(text: str, options: Options | None) -> tuple[str, list[str]]:
 
 
 def _chosen(templates: list[_Template]) -> list[_Template]:
-    for wanted in ("true", None):
-        if chosen := [template for template in templates if injection.label(template.pod) == wanted]:
-            return chosen
-    raise MoescopeError(f'every pod template opts out; set its label {injection.LABEL} to "true", in quotes')
+    labelled, unlabelled = (
+        [each for each in templates if injection.label(each.pod) == value] for value in ("true", None)
+    )
+    if halves := {each.owner for each in labelled if each.grouped} & {each.owner for each in unlabelled}:
+        both = f'label both templates {injection.LABEL}: "true", or one "false" if it runs no rank'
+        raise MoescopeError(f"{min(halves)}: a group's pods are one engine; {both}")
+    if not labelled and not unlabelled:
+        raise MoescopeError(f'every pod template opts out; set its label {injection.LABEL} to "true", in quotes')
+    return labelled or unlabelled
 
 
 def _templates(node: Any, around: _Template) -> Iterator[_Template]:
