@@ -21,6 +21,12 @@ VALUES = {
     "webhook": {"replicas": 1, "timeoutSeconds": 30},
     "sidecar": {"cpu": "400m"},
 }
+# A container's first process has no default handler. The model idles without the hook, and is gentle with it.
+MODEL = """
+import importlib.util, os, signal
+signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+importlib.util.find_spec("moescope") or signal.pause()
+""" + ENGINE.replace("sleep(0.05)", "sleep(2)")
 
 
 def workload(program, labels=None):
@@ -53,15 +59,22 @@ class Operator:
     def pods(self, selector):
         return (self._get("default", "pods", "-l", selector) or {"items": []})["items"]
 
-    def roll_out(self, template):
+    def patch(self, **spec):
+        self.kubectl("patch", "deploy/engine", "-p", json.dumps({"spec": spec}))
+
+    def roll_out(self, **spec):
         """The one pod that is left once the Deployment has this change."""
-        self.kubectl("patch", "deploy/engine", "-p", json.dumps({"spec": {"template": template}}))
+        self.patch(**spec)
         self.kubectl("rollout", "status", "deploy/engine", f"--timeout={SECONDS}s")
         self.until(lambda: len(self.pods("app=engine")) == 1)
         return self.pods("app=engine")[0]
 
     def in_sidecar(self, *command):
         return self.kubectl("exec", "deploy/engine", "-c", "moescope", "--", *command)
+
+
+def revision(pod):
+    return pod["metadata"]["labels"]["pod-template-hash"]
 
 
 def sidecar_status(pod):
@@ -73,22 +86,19 @@ def sidecar_status(pod):
 def test_install_label_scrape_steer_roll_out_run_a_job_and_uninstall(tmp_path, monkeypatch):
     # Debian's build has no Kubernetes discovery.
     monkeypatch.setenv("PATH", os.path.dirname(program("prometheus")), prepend=os.pathsep)
-    # A container's first process has no default handler, and the model must leave the processor to the others.
-    engine = "import os, signal; signal.signal(15, lambda *_: os._exit(0))" + ENGINE.replace("0.05", "2")
     with node(tmp_path) as cluster:
         operator = Operator(cluster)
         install = "install", "moescope", CHART, "--create-namespace", "--wait", f"--timeout={SECONDS}s", "-f-"
         cluster.helm(*install, text=json.dumps(VALUES))
-        operator.kubectl("create", "-f-", objects=[workload(engine)])
-        first = operator.roll_out({"metadata": {"labels": LABEL}})
+        operator.kubectl("create", "-f-", objects=[workload(MODEL)])
+        first = operator.roll_out(template={"metadata": {"labels": LABEL}})
 
         monitors = [found for found in render() if found["kind"] == "PodMonitor"]
         jobs = [job | {"proxy_url": PROXY} for monitor in monitors for job in scrape_jobs(monitor, cluster.config)]
         with prometheus.prometheus(tmp_path, jobs, "20s") as query:
 
             def scraped(expression, pod):
-                labels = pod["metadata"]["labels"]
-                wanted = {"pod": pod["metadata"]["name"], "revision": labels["pod-template-hash"], "team": "search"}
+                wanted = {"pod": pod["metadata"]["name"], "revision": revision(pod), "team": "search"}
                 return operator.until(
                     lambda: [value for own, value in query(expression) if own.items() > wanted.items()]
                 )
@@ -106,8 +116,13 @@ def test_install_label_scrape_steer_roll_out_run_a_job_and_uninstall(tmp_path, m
                 operator.in_sidecar("python", "-c", "b'x' * 400_000_000")
             assert sidecar_status(operator.pods("app=engine")[0])["restartCount"] == 0
 
-            second = operator.roll_out({"metadata": {"annotations": {"restarted": "once"}}})
-            scraped("moe_tokens_total", second)
+            # The guest has no DNS, so an alias stands in for the Service's name. The old pod stays until it is asked.
+            operator.in_sidecar("rebalance", "--freeze")
+            alias = {"ip": first["status"]["podIP"], "hostnames": ["moescope-peers.default.svc"]}
+            operator.patch(minReadySeconds=SECONDS, template={"spec": {"hostAliases": [alias]}})
+            (second,) = operator.until(lambda: operator.pods(f"app=engine,pod-template-hash!={revision(first)}"))
+            scraped("moe_controller_frozen == 1", second)
+            assert revision(operator.roll_out(minReadySeconds=0)) == revision(second)
 
         template = workload("pass", LABEL | {"app": "batch"})["spec"]["template"]
         template["spec"]["restartPolicy"] = "Never"
@@ -123,4 +138,4 @@ def test_install_label_scrape_steer_roll_out_run_a_job_and_uninstall(tmp_path, m
             0,
             "Running",
         )
-        assert "initContainers" not in operator.roll_out({"metadata": {"annotations": {"restarted": "twice"}}})["spec"]
+        assert "initContainers" not in operator.roll_out(template={"spec": {"hostAliases": None}})["spec"]

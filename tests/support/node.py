@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -43,9 +44,10 @@ def node(home):
         stack.callback(shutil.rmtree, HOME / "share")
         shutil.copytree(sysconfig.get_path("purelib"), HOME / "share/python", ignore=_LEFT_OUT, dirs_exist_ok=True)
         FakeNvml(HOME / "share/driver", gpus=2)
+        shared = [shutil.move(archive, HOME / "share") for archive in archives]  # A disk is faster than `import`.
         cluster = Cluster(home)
         cluster.config = _rig("up")
         stack.callback(_rig, "down")
-        for archive in archives:
-            _rig("import", archive)
+        for archive in shared:
+            _rig("ssh", "ctr", "-n", "k8s.io", "images", "import", f"/share/{Path(archive).name}")
         yield cluster

@@ -56,6 +56,8 @@ spec:
           readinessProbe:
             httpGet: {path: /healthz, port: https, scheme: HTTPS}
             periodSeconds: 5
+            # On a busy node, a slow webhook still injects, and an unready one does not.
+            timeoutSeconds: 10
           lifecycle:
             # The API server keeps calling for a moment after the pod has been told to stop.
             preStop: {exec: {command: [sleep, "5"]}}
