@@ -143,7 +143,7 @@ def test_each_critical_episode_saves_one_snapshot_and_old_ones_go(tmp_path):
     watch.feed(PROSE + collapsed(PROSE, 2))
     snapshot = watch.health.describe().snapshot
     assert set(map(str, (tmp_path / "snapshots").iterdir())) == {snapshot, str(old)}
-    assert open_routing(snapshot).tally().counts[2].tolist() == [2048] * 4 + [0] * 28
+    assert open_routing(snapshot).tally().counts[2].tolist() == [512] * 4 + [0] * 28
 
 
 def test_a_starved_critical_verdict_asks_for_tokens_until_it_has_had_a_window(tmp_path):

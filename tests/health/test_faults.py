@@ -127,7 +127,7 @@ def test_a_fault_soon_after_a_change_of_traffic(router, random):
 def test_a_fault_outlasts_the_baselines_memory_and_a_change_of_traffic(router, random):
     prose, other = router.traffic(4096), router.traffic(4096, kind=1)
     cold = coldest_first(prose, 6)[0]
-    faulty = heated(silenced(cycled(prose, 20_000) + cycled(other, 20_000), 2, range(8), random), 6, cold, random)
+    faulty = heated(silenced(cycled(prose, 20_000) + cycled(other, 20_000), 5, range(8), random), 6, cold, random)
     *_, (_, judge) = judged(prose + faulty, baseline_tokens=4096)
     assert [verdict.condition for verdict in alarms(judge.verdicts)] == ["dead_experts", "hot_expert"]
     assert judge.baseline.tally.counts[6, cold] < 0.1 * judge.baseline.tally.tokens[6]

@@ -123,7 +123,7 @@ def test_ended_engines_make_room_for_new_ones_and_the_agent_says_so(folder, capl
         monitor.tick(time.monotonic())
     assert len(monitor.engines) == MAX_ENGINES
     assert monitor.engines[0].labels[0] == f"model-{MAX_ENGINES + 2}"
-    assert list(monitor.notes) == caplog.messages and len(monitor.notes) == 3
+    assert list(monitor.notes) == [text for text in caplog.messages if "dropped" in text] and len(monitor.notes) == 3
     assert "the totals of 'model-0' on 'vllm', which has ended after 64 tokens" in monitor.notes[0]
 
 

@@ -40,8 +40,10 @@ def test_a_fault_that_ends_before_the_trace_does_is_reported_with_its_place(save
     report = reported(saved(before + FAULTS[condition](HEALTHY[:4096]) + before))
     assert faults(report) == {condition: [3]}
     first, last = report["conditions"][0]["tokens"]
-    assert len(before) < first <= len(before) + 4096 + 2048
-    assert first <= last <= len(before) + 4096 + 9 * 2048
+    critical = report["conditions"][0]["severity"] == "critical"
+    within = (128, 512)[not critical] if repeats == 1 else (512, 2048)[not critical]
+    assert (first, last) == pytest.approx((len(before), len(before) + 4096), abs=within)
+    assert first < report["conditions"][0]["detected"] <= last
     assert any("long trace" in note for note in report["notes"]) == (repeats > 1)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from moescope.health.judge import Judge
+from moescope.routing.agreement import LAYERS, TokenTable
 from moescope.routing.model import Model
 from moescope.routing.tally import Tally
 from moescope.routing.variety import Variety
@@ -49,6 +50,7 @@ class Stream:
         _, layers, _ = self.ids.shape
         blank, bins = Tally.zeros(layers, self.experts), self.experts + 1
         firsts = None if self.inputs is None else Variety().firsts(self.inputs)
+        table = TokenTable(min(layers, LAYERS), self.ids.shape[2])
         for start in range(0, len(self), size):
             ids = self.ids[start : start + size]
             counts = np.bincount((ids + 1 + np.arange(layers)[:, None] * bins).ravel(), minlength=layers * bins)
@@ -56,6 +58,10 @@ class Stream:
             sums = {"counts": counts.reshape(layers, bins)[:, 1:], "tokens": tokens}
             if firsts is not None:
                 sums.update(distinct=firsts[start : start + size].sum() * (tokens > 0), inputs=tokens)
+                agreement = table.compare(self.inputs[start : start + size], ids[:, :LAYERS])
+                sums["compared"], sums["kept"] = np.pad(
+                    np.sum(agreement, axis=1), ((0, 0), (0, max(layers - LAYERS, 0)))
+                )
             if self.entropy is not None:
                 sample = self.entropy[start + -start % 8 : start + size : 8]
                 finite = np.isfinite(sample).sum(axis=0)

@@ -1,7 +1,14 @@
 """An engine's health: part of /api/v1/status, and the answers of /api/v1/baseline and /api/v1/gateway."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+Severity = Literal["info", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+
+
+def at_least(severity: Severity | None) -> tuple[Severity, ...]:
+    return SEVERITIES[SEVERITIES.index(severity) :] if severity else ()
 
 
 @dataclass
@@ -17,7 +24,7 @@ class Condition:
     """A condition that holds. `experts`, `value` and `threshold` describe the worst of its layers."""
 
     condition: str
-    severity: Literal["info", "warning", "critical"]
+    severity: Severity
     layers: tuple[int, ...]
     experts: tuple[int, ...]
     value: float | None
@@ -25,6 +32,9 @@ class Condition:
     summary: str
     advice: str
     actionable: bool
+    tokens: tuple[int, int] | None = field(default=None, kw_only=True)  # when it began, and was last present
+    detected: int | None = field(default=None, kw_only=True)  # like `tokens`, counted from the agent's start
+    since: float | None = field(default=None, kw_only=True)  # the Unix time at which it began, by estimate
 
 
 @dataclass

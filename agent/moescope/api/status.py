@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from moescope.api.check import CheckStatus
 from moescope.api.control import EngineControl
 from moescope.api.health import Health
+from moescope.api.state import State
 from moescope.exchange.reports import TuningReport, Unseen, Usage
 
 Series = list[float | None]
@@ -52,6 +53,8 @@ class EngineStatus:
     counting: dict[str, list[int]] = field(default_factory=dict)  # the layers by how their routes are known
     hook_notes: list[str] = field(default_factory=list)  # on recomputed layers, and on parts that are off
     check: CheckStatus | None = None  # None for an engine that is no server
+    status: State = field(kw_only=True)
+    status_text: str = field(kw_only=True)
 
 
 @dataclass
@@ -82,6 +85,7 @@ class Status:
     gpus: list[GpuStatus]
     gpu_problem: str | None
     notes: list[str] = field(default_factory=list)  # about engines whose totals were dropped
+    status: State = field(kw_only=True)  # the worst of its engines'
 
 
 @dataclass

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated
 
 import typer
 from typer import Option
 
+from moescope.api.health import Severity, at_least
 from moescope.cli.paths import would_overwrite
 from moescope.errors import MoescopeError, printable
-
-Severity = Literal["info", "warning", "critical"]
 
 
 def command(
@@ -67,10 +66,8 @@ def command(
         from moescope.report.terminal import show
 
         show(document, Console())
-    levels = get_args(Severity)
-    severe = levels[levels.index(fail_on) :] if fail_on else ()
-    if failed := [held["condition"] for held in document["conditions"] if held["severity"] in severe]:
-        typer.echo(f"Failed on {', '.join(failed)}", err=True)
+    if failed := [held["condition"] for held in document["conditions"] if held["severity"] in at_least(fail_on)]:
+        typer.echo(f"Failed on {', '.join(dict.fromkeys(failed))}", err=True)
         raise typer.Exit(1)
     if (undecided := document.get("perplexity", {}).get("undecided")) and (fail_on or require_perplexity):
         hint = "" if require_perplexity else ". --require-perplexity makes that a failure"

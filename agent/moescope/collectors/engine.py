@@ -14,7 +14,7 @@ _PHASE = (*ENGINE, "phase")
 INFO = Metric(
     "moe_model_info",
     "gauge",
-    "Always 1. `checkpoint` is the fingerprint of the router weights, and `kind` the engine's name or `replay`.",
+    "Always 1. `checkpoint` is the fingerprint of the weights, and `kind` the engine's name or `replay`.",
     (*ENGINE, "checkpoint", "kind", "version", "layers", "experts", "top_k"),
 )
 UP = Metric("moe_hook_up", "gauge", "1 while every rank of this pod is heard from and recording, idle or not.", ENGINE)

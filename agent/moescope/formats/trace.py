@@ -19,6 +19,7 @@ from numpy.lib import format as npy
 from moescope.errors import MoescopeError, within
 from moescope.formats.arrays import Stored
 from moescope.formats.recording import MAX_TOKENS, SMALL_BYTES, STEP_TOKENS, blaming, check_version, model_from, writing
+from moescope.formats.trace_audit import TraceAudit
 from moescope.routing.model import MAX_LAYERS, MAX_TOP_K, Model
 from moescope.routing.steps import MIXED, Array, Steps
 from moescope.routing.tally import Tally
@@ -121,6 +122,7 @@ class _Counter:
         narrow = np.min_scalar_type(rows.max() + model.experts)
         self._bases = np.repeat(rows[:, :, None], model.top_k, axis=2).astype(narrow)
         self._bins = np.empty(self._bases.shape, np.intp)
+        self._audit = TraceAudit(model)
 
     def steps(self, routes: Callable[[int], Routes], tokens: int) -> Steps:
         records = -(-tokens // self._step)
@@ -131,7 +133,7 @@ class _Counter:
             chunk = routes(min(self._chunk, tokens - done, self._step - into if into else tokens))
             routed = self._count(chunk.ids, sums["counts"][record:])
             starts = np.arange(0, len(chunk.ids), self._step)
-            for name, values in _per_step(chunk, routed, starts).items():
+            for name, values in (_per_step(chunk, routed, starts) | self._audit.sums(chunk.ids, starts)).items():
                 if name not in sums:
                     sums[name] = np.zeros((records, *values.shape[1:]), values.dtype)
                 sums[name][record : record + len(starts)] += values

@@ -13,7 +13,7 @@ from moescope.routing.model import Model
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
 
-_SCALARS = ("tokens", "entropy", "entropy_weight", "sampled", "distinct", "inputs")
+_SCALARS = ("tokens", "entropy", "entropy_weight", "sampled", "distinct", "inputs", "compared", "kept")
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class Baseline:
         return cls(tally, True, replace(theirs, layers=model.layers))
 
     def foreign_to(self, model: Model) -> bool:
-        """Whether it is known to come from another checkpoint."""
-        theirs = self.origin.fingerprint if self.origin else ""
-        return bool(theirs and model.fingerprint and theirs != model.fingerprint)
+        """Whether it is known to come from a checkpoint with other routers."""
+        theirs = self.origin.router_fingerprint if self.origin else ""
+        return bool(theirs and model.router_fingerprint and theirs != model.router_fingerprint)
 
     @property
     def entropy(self) -> Array:
@@ -45,12 +45,19 @@ class Baseline:
 
     def learned(self, healthy: Tally, memory_tokens: int) -> Baseline:
         """With `healthy` added. Past `memory_tokens`, older tokens fade to make room."""
-        if self.pinned:
-            return self
-        old = self.tally
-        kept = np.clip((memory_tokens - healthy.tokens) / np.maximum(old.tokens, 1), 0, 1)
-        sums = {name: getattr(old, name) * kept + getattr(healthy, name) for name in _SCALARS}
-        return Baseline(replace(old, counts=old.counts * kept[:, None] + healthy.counts, **sums))
+        return self if self.pinned else Baseline(remembered(self.tally, healthy, memory_tokens))
+
+
+def remembered(old: Tally, new: Tally, memory_tokens: float) -> Tally:
+    """Their sum, in which `old` has faded so far that no layer has more than `memory_tokens`."""
+    return summed(old, new, np.clip((memory_tokens - new.tokens) / np.maximum(old.tokens, 1), 0, 1))
+
+
+def summed(old: Tally, new: Tally, weight: Array | None = None) -> Tally:
+    """Of the fields that a reference needs. `weight` [L] applies to `old`."""
+    weight = np.ones(len(old.tokens)) if weight is None else weight
+    sums = {name: getattr(old, name) * weight + getattr(new, name) for name in _SCALARS}
+    return replace(old, counts=old.counts * weight[:, None] + new.counts, **sums)
 
 
 def _shape(model: Model) -> str:

@@ -5,20 +5,23 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moescope.api.check import FAILING, CheckReport
-from moescope.api.health import BaselineStatus, Condition, Health
+from moescope.api.health import BaselineStatus, Health
 from moescope.errors import MoescopeError
+from moescope.exchange.rank import RankState
 from moescope.health.baseline import Baseline
 from moescope.health.checks.compare import verdict_of
 from moescope.health.judge import Judge
+from moescope.health.notices import Notices
+from moescope.health.rules.ranks import engine_stalled, slow_rank
 from moescope.health.store import BaselineStore, read_baseline
-from moescope.health.verdict import SEVERITIES, Verdict
+from moescope.health.verdict import Verdict
 from moescope.routing.model import Model
 from moescope.routing.tally import Tally
 from moescope.settings.files import written_at
@@ -37,10 +40,11 @@ class EngineHealth:
     def __init__(self, model: Model, settings: Callable[[], Settings], state_dir: Path) -> None:
         self.model = model
         self.judge = Judge(model, settings().profile, settings().conditions)
-        self.verdicts: list[Verdict] = []
         self.retesting = False  # a critical verdict has been starved of tokens, so the gateway should send some
         self.fed = 0.0  # tokens so far
         self.check: CheckReport | None = None  # the latest of the worst replica
+        self._notices = Notices(model.name)
+        self._of_ranks: list[Verdict] = []
         self._cleared_at = -math.inf  # when the latest check began, if it found nothing
         self._check_decides = False
         self._settings = settings
@@ -56,6 +60,24 @@ class EngineHealth:
     @property
     def baseline(self) -> Baseline:
         return self.judge.baseline
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """The conditions that hold, worst first."""
+        return self._notices.verdicts
+
+    @property
+    def trusted_baseline(self) -> Baseline | None:
+        """The one to hand to another pod, with its `origin`: this engine's own, or else the one that it was given."""
+        own = replace(self.baseline, origin=self.baseline.origin or self.model)
+        return own if self.judge.ready else self.judge.predecessor
+
+    @property
+    def assured(self) -> bool:
+        """Whether a fault would have shown: every rule applies, or a check has passed against a reference."""
+        judge = self.judge
+        passed = self.check is not None and self.check.verdict in ("same", "changed")
+        return passed or (judge.judged and (judge.ready or judge.profile == "fixed"))
 
     @property
     def judged(self) -> bool:
@@ -75,18 +97,26 @@ class EngineHealth:
         self._cleared_at = -math.inf if began is None or self.suspect else began
         self.retesting = self.retesting and not self.suspect
 
-    def feed(self, block: Tally, steered: bool = False) -> None:
+    def feed(self, block: Tally, steered: bool = False, actions: Collection[str] = ()) -> None:
+        """`actions` are those of the router that ranks say were in force."""
         self._tokens += block.tokens.max()
         self.fed += block.tokens.max()
         window = self.judge.window
-        self.judge.feed(block, steered or self.suspect)
+        self.judge.feed(block, steered=steered, suspect=self.suspect)
+        self._notices.note_block(self.judge.tokens, actions)
         if self.judge.window is not window:
             self._announce()
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float, ranks: Sequence[RankState] = ()) -> None:
         self._follow_settings()
+        was_slow = any(verdict.condition == "slow_rank" for verdict in self._of_ranks)
+        if (found := list(filter(None, (engine_stalled(ranks), slow_rank(ranks, was_slow))))) != self._of_ranks:
+            self._of_ranks = found
+            self._announce()
         limits = self.judge.settings
-        if not self.critical or self._tokens >= limits.window_tokens + limits.confirm_tokens:
+        # Users' requests cannot show that a stall is over, and would only hang.
+        testable = self.critical and all(verdict.condition != "engine_stalled" for verdict in self.critical)
+        if not testable or self._tokens >= limits.window_tokens + limits.confirm_tokens:
             self._tokens, self._tokens_since = 0, now
         self._tokens_since = min(self._tokens_since, now)
         starved = 0 < limits.retest_seconds <= now - self._tokens_since
@@ -110,6 +140,19 @@ class EngineHealth:
         self._store.save(baseline)
         self._rebase(baseline)
 
+    def adopt(self, baseline: Baseline) -> None:
+        """Takes a peer's baseline, or an earlier checkpoint's, in place of all that was learned here.
+
+        If it comes from other routers, only what does not depend on the experts' numbers is compared with it, while
+        this engine learns its own.
+        """
+        foreign = baseline.foreign_to(self.model)
+        with self._noting(self._store.learned.parent.name, "The baseline will not survive a restart"):
+            self._store.remove(self._store.learned)
+            if not foreign:
+                self._store.save(baseline)
+        self._rebase(*((None, replace(baseline, pinned=False)) if foreign else (baseline,)))
+
     def reset(self) -> None:
         """Forgets the baseline, pinned or learned, and learns from what comes next."""
         self._refuse_if_configured()
@@ -123,7 +166,7 @@ class EngineHealth:
 
     def describe(self, stale: bool = False) -> Health:
         """The verdicts of a `stale` engine are about the past, and are left out."""
-        verdicts = [] if stale else [Condition(**vars(verdict)) for verdict in self.verdicts]
+        verdicts = [] if stale else self._notices.conditions()
         judged, snapshot = self.judged and not stale, str(self._snapshot) if self._snapshot else None
         return Health(self.judge.profile, judged, self.retesting, verdicts, snapshot, self.describe_baseline())
 
@@ -136,27 +179,19 @@ class EngineHealth:
         )
 
     def _announce(self) -> None:
-        before = {verdict.condition for verdict in self.verdicts}
         # A damaged model routes otherwise too, which must not be put down to the traffic.
         routing = [verdict for verdict in self.judge.verdicts if verdict.condition != "drift" or not self.suspect]
         checked = verdict_of(self.check) if self.check else None
-        found = [checked, *routing] if checked else routing
-        self.verdicts = sorted(found, key=lambda verdict: -SEVERITIES.index(verdict.severity))
-        for name in before - {verdict.condition for verdict in self.verdicts}:
-            log.info("%r: %s has resolved", self.model.name, name)
-        for verdict in self.verdicts:
-            if verdict.condition in before:
-                continue
-            level = logging.INFO if verdict.severity == "info" else logging.WARNING
-            log.log(level, "%r: %s %s. %s", self.model.name, verdict.severity, verdict.condition, verdict.summary)
-            if verdict.severity == "critical" and verdict is not checked and (keep := self.judge.settings.snapshots):
+        for verdict in self._notices.update(filter(None, (checked, *routing, *self._of_ranks))):
+            if verdict.severity == "critical" and verdict.tokens and (keep := self.judge.settings.snapshots):
                 with self._noting("snapshot", "No snapshot was saved"):
-                    self._snapshot = self._store.snapshot(verdict.condition, self.judge.window, keep)
+                    self._snapshot = self._store.snapshot(verdict.condition, self.judge.since(verdict.tokens[0]), keep)
 
     def _follow_settings(self) -> None:
         settings, judge = self._settings(), self.judge
         if (settings.profile, settings.conditions.window_tokens) != (judge.profile, judge.settings.window_tokens):
             self.judge = Judge(self.model, settings.profile, settings.conditions, self.baseline)
+            self.judge.predecessor = judge.predecessor
             self._announce()
         self.judge.settings = settings.conditions
 
@@ -182,8 +217,8 @@ class EngineHealth:
                     baseline = replace(read_baseline(path, self.model), pinned=pinned)
         self._rebase(baseline)
 
-    def _rebase(self, baseline: Baseline | None) -> None:
-        self.judge.rebase(baseline)
+    def _rebase(self, baseline: Baseline | None, predecessor: Baseline | None = None) -> None:
+        self.judge.rebase(baseline, predecessor)
         self._saved = self.baseline
         self._announce()
         for note in self._foreign():

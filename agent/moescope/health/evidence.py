@@ -1,4 +1,4 @@
-"""The tokens that a verdict rests on, and the healthy ones before them. Each layer's window moves by its own tokens."""
+"""The latest tokens of each layer, in small buckets, so that any stretch of them can be judged and dated."""
 
 from __future__ import annotations
 
@@ -9,116 +9,138 @@ import numpy as np
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
 
-BUCKETS = 8  # A window has this many, and moves by one at a time.
-RECENT_BUCKETS = 12  # This many healthy ones, from just before the window, are the second reference.
+BUCKETS = 32  # in a window: 64 tokens each by default
 
 # A row holds these sums, then the routes per expert, then those per device.
-_SCALARS = (
-    "tokens", "sampled", "nonfinite", "distinct", "inputs", "entropy", "entropy_weight", "dropped", "droppable",
-    "cache_lookups", "cache_misses", "step_routes", "step_overflow", "remote", "located",
+_SUMS = (
+    "tokens", "distinct", "inputs", "entropy", "entropy_weight", "dropped", "droppable", "cache_lookups",
+    "cache_misses", "step_routes", "step_overflow", "remote", "located", "compared", "kept",
 )  # fmt: skip
-_SAMPLES = slice(1, 3)
-
-
-class _Buckets:
-    """Each layer's latest buckets."""
-
-    def __init__(self, slots: int, layers: int, width: int) -> None:
-        self.rows = np.zeros((slots, layers, width), np.float32)
-        self._next = np.zeros(layers, np.intp)
-
-    def oldest(self, layers: Array) -> tuple[Array, Array]:
-        return self._next[layers], layers
-
-    def push(self, layers: Array, rows: Array) -> None:
-        self.rows[self.oldest(layers)] = rows
-        self._next[layers] = (self._next[layers] + 1) % len(self.rows)
+# These count what the hook has sampled, which is scarce, so they are never scaled down.
+_SAMPLES = ("sampled", "nonfinite", "audited", "invalid", "positions_audited", "positions_invalid")
+_SCALARS = (*_SUMS, *_SAMPLES)
+_ROUNDING = 0.01  # of a token
 
 
 class Evidence:
-    """Cuts blocks of any size into equal buckets of tokens, so that no verdict depends on the size of a step.
+    """Cuts blocks of any size into equal buckets, so that no verdict depends on the size of a step.
 
-    A block larger than the window is scaled down to it. More tokens from one moment are mostly more of the same
-    requests, and are not independent evidence.
+    Each layer's window moves by its own tokens. A block larger than the window is scaled down to it: more tokens from
+    one moment are mostly more of the same requests, and are not independent evidence.
     """
 
     def __init__(self, layers: int, experts: int, window_tokens: int) -> None:
+        self.bucket_tokens = window_tokens / BUCKETS
+        self.tokens = 0.0  # that have gone by, in the layer that has had the most; positions are counted in these
+        self._layer_tokens = np.zeros(layers)
         self._blank = Tally.zeros(layers, experts)
-        self._span = window_tokens
-        self._width = len(_SCALARS) + experts
-        self._open = np.zeros((layers, self._width), np.float32)
-        self._window = _Buckets(BUCKETS, layers, self._width)
-        self._recent = _Buckets(RECENT_BUCKETS, layers, self._width)
-        self._clean = np.zeros((BUCKETS, layers), bool)
+        self._experts = slice(len(_SCALARS), len(_SCALARS) + experts)
+        self._rows = np.zeros((layers, BUCKETS, self._experts.stop), np.float32)  # a ring for each layer
+        self._ends = np.zeros((layers, BUCKETS))  # the position at which each bucket was full
+        self._began = np.zeros(layers)  # and that at which the oldest one began
+        self._clean = np.zeros((layers, BUCKETS), bool)
+        self._oldest = np.zeros(layers, np.intp)
+        self._open = np.zeros_like(self._rows[:, 0])  # the bucket that is filling
         self._open_clean = np.ones(layers, bool)
 
     def add(self, block: Tally, clean: bool) -> Tally | None:
-        """Returns what has left the window without ever being distrusted, or None if the window did not move."""
-        rows, size = self._pack(block), self._span / BUCKETS
-        tokens = np.minimum(block.tokens, self._span, dtype=np.float64)
-        if (large := block.tokens >= self._span).any():
-            samples = rows[:, _SAMPLES].copy()
-            rows[large] *= (self._span / block.tokens[large, None]).astype(np.float32)
-            rows[:, _SAMPLES] = samples
+        """Returns what has left the window without ever being distrusted, or None if no bucket has filled."""
+        before, size = self.tokens, self.bucket_tokens
+        self._layer_tokens += block.tokens
+        self.tokens = float(self._layer_tokens.max())
+        rows, tokens = self._pack(block), np.minimum(block.tokens, BUCKETS * size, dtype=np.float64)
+        if (large := block.tokens >= BUCKETS * size).any():
+            scale = (tokens / np.maximum(block.tokens, 1)).astype(np.float32)[:, None]
+            rows[:, : len(_SUMS)] *= scale
+            rows[:, len(_SCALARS) :] *= scale
             self._open[large] = 0
-        per_token = rows / np.maximum(tokens, 1, dtype=np.float32)[:, None]
         self._open_clean &= clean
-        left = None
-        while len(due := np.flatnonzero(self._open[:, 0] + tokens > size - 0.01)):
-            taken = np.minimum(size - self._open[due, 0], tokens[due])
-            oldest = self._window.oldest(due)
-            trusted = due[self._clean[oldest]]
-            leaving = self._window.rows[self._window.oldest(trusted)]
-            self._recent.push(trusted, leaving[:, : self._width])
-            left = np.zeros_like(self._recent.rows[0]) if left is None else left
-            left[trusted] += leaving[:, : self._width]
-            self._clean[oldest] = self._open_clean[due]
-            self._window.push(due, self._open[due] + per_token[due] * taken.astype(np.float32)[:, None])
-            self._open[due], self._open_clean[due] = 0, clean
-            tokens[due] -= taken
-        self._open += per_token * np.where(tokens < 0.01, 0, tokens).astype(np.float32)[:, None]
-        return None if left is None else self._unpack(left)
+        waiting = self._open[:, 0].astype(np.float64)
+        filled = np.minimum((waiting + tokens + _ROUNDING) // size, BUCKETS).astype(np.intp)
+        if not filled.any():
+            self._open += rows
+            return None
 
-    def window(self) -> Tally:
-        return self._unpack(self._window.rows.sum(axis=0))
+        turn = (np.arange(BUCKETS) - self._oldest[:, None]) % BUCKETS  # in which each slot is overwritten
+        overwritten, moved = turn < filled[:, None], np.flatnonzero(filled)
+        left = self._weighted(overwritten & self._clean)
+        per_token = rows / np.maximum(tokens, 1).astype(np.float32)[:, None]
+        self._began = np.maximum(self._began, (self._ends * overwritten).max(axis=1))
+        share = ((turn + 1) * size - waiting[:, None]) / np.maximum(tokens, 1)[:, None]
+        self._ends[overwritten] = (before + share * (self.tokens - before))[overwritten]
+        self._rows[overwritten] = np.repeat(per_token * size, filled, axis=0)
+        self._clean[overwritten] = clean
+        first = moved, self._oldest[moved]
+        self._rows[first] = self._open[moved] + per_token[moved] * (size - waiting[moved, None])
+        self._clean[first] = self._open_clean[moved]
+        self._oldest = (self._oldest + filled) % BUCKETS
 
-    def least_rates(self) -> Array:
-        """The share of tokens that visit each expert, in that expert's idlest quarter of the window. [L, E]"""
-        counts = self._window.rows[:, :, len(_SCALARS) : self._width]
-        return np.asarray((counts[::2] + counts[1::2]).min(axis=0) / (2 * self._span / BUCKETS))
+        self._open[moved], self._open_clean[moved] = 0, clean
+        rest = np.where(filled, waiting + tokens - filled * size, tokens)
+        self._open += per_token * np.where(rest < _ROUNDING, 0, rest).astype(np.float32)[:, None]
+        return self._unpack(left)
 
-    def recent(self) -> Tally:
-        """The trusted tokens that came just before the window."""
-        return self._unpack(self._recent.rows.sum(axis=0))
+    def latest(self, buckets: int) -> Tally:
+        return self._unpack(self._weighted(self._ages() < buckets))
 
-    def distrust(self, layers: Array) -> None:
-        """Nothing that is now in these layers' windows will be learned. layers [L] bool"""
-        self._clean[:, layers] = False
-        self._open_clean[layers] = False
+    def trusted_before(self, buckets: int, most: int = BUCKETS) -> Tally:
+        """The `most` buckets that come before the latest `buckets`, without those that have been distrusted."""
+        ages = self._ages()
+        return self._unpack(self._weighted((ages >= buckets) & (ages < buckets + most) & self._clean))
+
+    def pieces(self, buckets: int, count: int) -> Array:
+        """The share of tokens that visit each expert, in the latest `count` pieces of so many `buckets` each.
+
+        The oldest comes first, and one that is not full is NaN. -> [count, L, E]
+        """
+        member = self._ages()[:, None, :] // buckets == np.arange(count)[::-1, None]
+        sums = (member.astype(np.float32) @ self._rows).transpose(1, 0, 2)
+        tokens = sums[:, :, :1]
+        return np.asarray(
+            sums[:, :, self._experts] / np.where(tokens > buckets * self.bucket_tokens - 1, tokens, np.nan)
+        )
+
+    def history(self, layers: Array) -> tuple[Tally, Array]:
+        """The buckets of these N layers, oldest first, as one tally of N x BUCKETS rows.
+
+        With it come the positions at which they begin and end. -> [N, BUCKETS + 1]
+        """
+        slots = layers[:, None], (self._oldest[layers, None] + np.arange(BUCKETS)) % BUCKETS
+        edges = np.column_stack([self._began[layers], self._ends[slots]])
+        return self._unpack(self._rows[slots].reshape(-1, self._rows.shape[2])), edges
+
+    def distrust(self, layers: Array, buckets: int = BUCKETS) -> None:
+        """The latest `buckets` of these layers will not be learned. layers [L] bool"""
+        if layers.any():
+            self._clean &= ~layers[:, None] | (self._ages() >= buckets)
+            self._open_clean &= ~layers
 
     def forget(self, layers: Array) -> None:
-        if layers.any():
-            self.distrust(layers)
-            self._window.rows[:, layers] = self._recent.rows[:, layers] = self._open[layers] = 0
+        self.distrust(layers)
+        self._rows[layers] = self._open[layers] = 0
 
-    def forget_recent(self) -> None:
-        self._recent.rows[:] = 0
+    def _ages(self) -> Array:
+        """0 for the slot of the latest bucket. [L, BUCKETS]"""
+        return (self._oldest[:, None] - 1 - np.arange(BUCKETS)) % BUCKETS
+
+    def _weighted(self, slots: Array) -> Array:
+        return np.asarray((slots[:, None, :].astype(np.float32) @ self._rows)[:, 0])
 
     def _pack(self, block: Tally) -> Array:
-        devices = block.device_routes.shape[1]
-        if devices and self._width + devices != self._open.shape[1]:
-            self._open = np.pad(self._open[:, : self._width], ((0, 0), (0, devices)))
-            self._window.rows = np.pad(self._window.rows[:, :, : self._width], ((0, 0), (0, 0), (0, devices)))
+        devices, width = block.device_routes.shape[1], self._experts.stop
+        if devices and width + devices != self._open.shape[1]:
+            self._open = np.pad(self._open[:, :width], ((0, 0), (0, devices)))
+            self._rows = np.pad(self._rows[:, :, :width], ((0, 0), (0, 0), (0, devices)))
         rows = np.zeros_like(self._open)
         rows[:, : len(_SCALARS)] = np.array([getattr(block, name) for name in _SCALARS]).T
-        rows[:, len(_SCALARS) : self._width] = block.counts
-        rows[:, self._width : self._width + devices] = block.device_routes
+        rows[:, self._experts] = block.counts
+        rows[:, width : width + devices] = block.device_routes
         return rows
 
     def _unpack(self, rows: Array) -> Tally:
         return replace(
             self._blank,
             **dict(zip(_SCALARS, rows[:, : len(_SCALARS)].T.astype(np.float64), strict=True)),
-            counts=np.ascontiguousarray(rows[:, len(_SCALARS) : self._width]),
-            device_routes=rows[:, self._width :],
+            counts=np.ascontiguousarray(rows[:, self._experts]),
+            device_routes=rows[:, self._experts.stop :],
         )

@@ -2,53 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from moescope.errors import MoescopeError
-from moescope.health.baseline import Baseline
+from moescope.health.baseline import Baseline, remembered
 from moescope.health.evidence import BUCKETS, Evidence
 from moescope.health.latch import Latch
-from moescope.health.rules import capacity, critical, devices, fixed
-from moescope.health.rules.departures import DEPARTURES
-from moescope.health.rules.drift import traffic_drift
-from moescope.health.rules.view import View
-from moescope.health.verdict import CONDITIONS, Finding, Verdict
+from moescope.health.rules import BY_REFERENCE, BY_THEMSELVES, LIMITS
+from moescope.health.rules.collapse import FEW_KINDS
+from moescope.health.rules.drift import load_drift
+from moescope.health.rules.spans import REFERENCE_BUCKETS, Spans
+from moescope.health.rules.view import View, upper_median
+from moescope.health.verdict import CONDITIONS, Verdict
 from moescope.routing import measures
 from moescope.routing.model import Model
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
 from moescope.settings.conditions import ConditionSettings, Profile
 
-ABSENT_WINDOWS = 32  # a layer that gets no token for this long is forgotten, with its verdicts
-
-# A rule that needs no baseline. Its last argument marks the layers where its condition already holds. [L]
-Rule = Callable[[View, ConditionSettings, Array], Finding | None]
-
-CRITICAL: dict[str, Rule] = {"router_collapse": critical.router_collapse, "nonfinite_logits": critical.nonfinite_logits}
-ADAPTIVE: dict[str, Rule] = {
-    "device_imbalance": devices.mean_device_imbalance,
-    "cross_device_share": devices.cross_device_beyond_random,
-    "overflow": capacity.dropped_routes,
-    "cache_misses": capacity.cache_misses,
-}
-FIXED: dict[str, Rule] = ADAPTIVE | {
-    "entropy_shift": fixed.low_entropy,
-    "hot_expert": fixed.high_peak_to_mean,
-    "expert_imbalance": fixed.low_elbi,
-    "device_imbalance": devices.device_imbalance,
-    "cross_device_share": fixed.high_cross_device,
-    "overflow": fixed.dropped_or_modelled_overflow,
-}
+ABSENT_WINDOWS = 32  # A layer that gets no token for this long is forgotten, with its verdicts.
+PREDECESSOR_WINDOWS = 32  # By then the baseline has seen enough healthy traffic to stand alone.
+_COMPARE_BUCKETS = 2  # The rules that cost more run once in so many buckets.
 
 
 class Judge:
-    """Compares each window with two references: the baseline, and the healthy tokens just before the window.
-
-    The baseline catches a fault that is there at a restart. The recent tokens catch one in traffic that the baseline
-    has hardly seen. Both learn only from tokens that have passed through the window without raising a suspicion.
-    """
+    """Judges tokens as they arrive, and learns from those that pass through the window without raising a suspicion."""
 
     def __init__(
         self, model: Model, profile: Profile, settings: ConditionSettings, baseline: Baseline | None = None
@@ -57,42 +38,46 @@ class Judge:
         self.model = model
         self.profile = profile
         self.settings = settings
-        self.window = Tally.zeros(layers, model.experts)
+        self.window = self._recent = Tally.zeros(layers, model.experts)
         self.baseline = baseline or Baseline(self.window)
+        self.predecessor: Baseline | None = None  # of a checkpoint whose experts may be numbered otherwise
         self.drift = np.full(layers, np.nan)  # bits
+        self.absent = np.zeros(layers)  # tokens of other layers since this one had any
         self._evidence = Evidence(layers, model.experts, settings.window_tokens)
-        self._unjudged = np.zeros(layers)  # tokens since the last window
-        self._absent = np.zeros(layers)  # tokens of other layers since this one had any
-        self._rules = FIXED if profile == "fixed" else ADAPTIVE
-        # Departures are tracked in both profiles, so that neither learns from a fault.
-        self._departures = {name: Latch(name, model) for name in DEPARTURES}
-        self._latches = {
-            name: self._departures[name] if name in DEPARTURES and name not in self._rules else Latch(name, model)
-            for name in CONDITIONS
-        }
+        self._uncompared = np.zeros(layers)  # tokens since the costlier rules last ran
+        self._repeated_at = -np.inf  # the position at which most layers last had one token's routes only
+        self._limits = LIMITS[profile]
+        # The sequential rules run in both profiles, so that neither learns from a fault. A limit has the last word.
+        self._sequential = {name: Latch(name, model) for name in BY_THEMSELVES | BY_REFERENCE}
+        self._on_window = {name: Latch(name, model) for name in (*self._limits, "drift")}
+        self._latches = self._sequential | self._on_window
+
+    @property
+    def tokens(self) -> float:
+        """Gone by so far. Verdicts are dated in these."""
+        return self._evidence.tokens
 
     @property
     def judged(self) -> bool:
         """Whether there have been enough tokens for a verdict."""
-        return bool(self._view(self.window, 1).enough.any() or self._critical().any())
+        found = any(latch.held.any() for latch in self._sequential.values())
+        return found or bool(self._view(self.window, BUCKETS).enough.any())
 
     @property
     def ready(self) -> bool:
         """Whether the baseline has enough tokens to compare with."""
-        return bool(self._view(self.baseline.tally, 1 / 2).enough.any())
+        return bool(self._view(self.baseline.tally, REFERENCE_BUCKETS).enough.any())
 
     @property
     def verdicts(self) -> list[Verdict]:
-        """The conditions that hold, worst first. A fault's symptoms in its own layers are not listed again."""
-        broken = self._critical()
-        verdicts = []
-        for name, latch in self._latches.items():
-            layers = latch.held & ~broken if name in DEPARTURES or name == "drift" else latch.held
-            if name == "expert_imbalance" and name not in self._rules:
-                layers = layers & ~self._latches["hot_expert"].held
-            if layers.any():
-                verdicts.append(latch.verdict(layers))
-        return verdicts
+        """The conditions that hold, worst first."""
+        return [latch.verdict(layers) for latch, layers in self._reported()]
+
+    @property
+    def episodes(self) -> list[Verdict]:
+        """The same, but with layers apart where a condition began in them at different times."""
+        gap = self.settings.window_tokens / 2
+        return [latch.verdict(group) for latch, layers in self._reported() for group in latch.by_onset(layers, gap)]
 
     @property
     def dead(self) -> int:
@@ -100,67 +85,105 @@ class Judge:
         latch = self._latches["dead_experts"]
         return int(latch.experts[latch.held].sum())
 
-    def feed(self, block: Tally, steered: bool = False) -> None:
-        """Takes the next block, of any size. What was `steered` is judged, but never learned."""
+    def since(self, position: float) -> Tally:
+        """The window's tokens from that position on."""
+        return self._evidence.latest(max(int((self.tokens - position) / self._evidence.bucket_tokens), 1))
+
+    def feed(self, block: Tally, *, steered: bool = False, suspect: bool = False) -> None:
+        """Takes the next block, of any size. It is judged but never learned if it was `steered`, or is `suspect`."""
         if not block.tokens.any():
             return
-        self._unjudged += block.tokens
-        self._absent = (self._absent + min(block.tokens.max(), self.settings.window_tokens)) * (block.tokens == 0)
-        healthy = self._evidence.add(block, clean=not steered)
+        if steered:  # Steering moves tokens to other experts on purpose.
+            block = replace(block, compared=block.compared * 0, kept=block.kept * 0)
+        settings = self.settings
+        self._uncompared += block.tokens
+        self.absent = (self.absent + min(block.tokens.max(), settings.window_tokens)) * (block.tokens == 0)
+        healthy = self._evidence.add(block, clean=not (steered or suspect))
         if healthy is None:
             return
-        self.baseline = self.baseline.learned(healthy, self.settings.baseline_tokens)
-        self._evidence.forget(self._absent > ABSENT_WINDOWS * self.settings.window_tokens)
-        self.window = self._evidence.window()
-        self._judge()
-        self._unjudged[:] = 0
+        if healthy.tokens.any():
+            self.baseline = self.baseline.learned(healthy, settings.baseline_tokens)
+            self._recent = remembered(self._recent, healthy, settings.window_tokens)
+        if self.baseline.tally.tokens.min() > PREDECESSOR_WINDOWS * settings.window_tokens:
+            self.predecessor = None
+        if (gone := self.absent > ABSENT_WINDOWS * settings.window_tokens).any():
+            self._evidence.forget(gone)
+            for latch in (*self._sequential.values(), *self._on_window.values()):
+                latch.clear(gone)
+        self._note_repetition(block)
+        self._judge(compare=self._uncompared.max() > _COMPARE_BUCKETS * self._evidence.bucket_tokens - 1)
 
     def require_enough(self, baseline: Baseline) -> None:
-        if not self._view(baseline.tally, 1 / 2).enough.any():
-            has, needs = baseline.tally.tokens.max(), self.settings.window_tokens // 2
-            raise MoescopeError(f"the baseline has {has:,.0f} tokens and needs {needs:,}; give it more traffic")
+        if not self._view(baseline.tally, REFERENCE_BUCKETS).enough.any():
+            has, needs = baseline.tally.tokens.max(), REFERENCE_BUCKETS * self._evidence.bucket_tokens
+            raise MoescopeError(f"the baseline has {has:,.0f} tokens and needs {needs:,.0f}; give it more traffic")
 
-    def rebase(self, baseline: Baseline | None) -> None:
-        """Takes another baseline, or starts anew, and drops what was concluded from the old one."""
-        self.baseline = baseline or Baseline(Tally.zeros(*self.window.counts.shape))
-        self.drift = np.full_like(self.drift, np.nan)
-        self._evidence.forget_recent()
-        for latch in (*self._departures.values(), self._latches["drift"]):
-            latch.clear(np.ones_like(latch.held))
+    def rebase(self, baseline: Baseline | None, predecessor: Baseline | None = None) -> None:
+        """Takes another baseline, or starts anew, and judges the window again."""
+        self._recent = Tally.zeros(*self.window.counts.shape)
+        self.baseline, self.predecessor = baseline or Baseline(self._recent), predecessor
+        everywhere = np.ones(len(self.model.layers), bool)
+        for name in BY_REFERENCE:
+            # What the window holds from before a fault would show that fault again.
+            self._evidence.distrust(everywhere * self._sequential[name].held.any())
+            self._sequential[name].clear(everywhere)
+        self._on_window["drift"].clear(everywhere)
+        self._judge(compare=True)
 
-    def _judge(self) -> None:
-        settings, latches = self.settings, self._latches
-        now = self._view(self.window, 1)
-        # A critical fault is plain enough to be judged on a quarter of a window.
-        early = now if now.enough.all() else self._view(self.window, 1 / 4)
-        for name, rule in CRITICAL.items():
-            latches[name].see(rule(early, settings, latches[name].held))
-        for name, rule in self._rules.items():
-            latches[name].see(rule(now, settings, latches[name].held))
+    def _note_repetition(self, block: Tally) -> None:
+        """One repeated token says nothing about the usual load or entropy, so it is neither compared nor learned."""
+        if upper_median(self._view(self._evidence.latest(1), 1).spread) < self.settings.collapse_spread:
+            self._repeated_at = self.tokens + self._evidence.bucket_tokens
+            self._evidence.distrust(block.tokens > 0, int(block.tokens.max() / self._evidence.bucket_tokens) + 2)
 
-        baseline = self._view(self.baseline.tally, 1 / 2)
-        self.drift = measures.drift(now.rates, baseline.rates).astype(np.float64)
-        latches["drift"].see(traffic_drift(self.drift, settings, latches["drift"].held))
-        repetitive = now.variety < critical.FEW_KINDS
-        references = () if repetitive.all() else (self._view(self._evidence.recent(), 1 / 2), baseline)
-        for name, departure in DEPARTURES.items():
-            self._departures[name].see(*(departure.find(now, usual, settings) for usual in references))
-            self._departures[name].sustain(departure, now)
+    def _judge(self, *, compare: bool) -> None:
+        baseline = self._view(self.baseline.tally, REFERENCE_BUCKETS)
+        predecessor = self._view(self.predecessor.tally, REFERENCE_BUCKETS) if self.predecessor else None
+        usable = (self.tokens - self._repeated_at) / self._evidence.bucket_tokens
+        spans = Spans(self._evidence, self.model.top_k, self.settings, self._recent, baseline, predecessor, usable)
+        window = spans.latest(BUCKETS)
+        self.window = window.tally
+        # The tokens that end a fault may still hold some of it.
+        faulty = {name: latch.held.copy() for name, latch in self._sequential.items()}
+        for name, rule in (BY_THEMSELVES | BY_REFERENCE if compare else BY_THEMSELVES).items():
+            self._sequential[name].see(rule.find(spans))
+            self._sequential[name].follow(rule.level, self._evidence, self.settings.confirm_tokens)
+        if compare:
+            self._judge_window(window, baseline)
+        faulty = {name: faulty[name] | latch.held | latch.seen for name, latch in self._sequential.items()}
+        # These corrupt the input of other layers, so no layer learns while one holds.
+        spreads = any(faulty[name].any() for name in (*BY_THEMSELVES, "model_suspect"))
+        self._evidence.distrust(np.any(list(faulty.values()), axis=0) | (window.variety < FEW_KINDS) | spreads)
 
-        gone = self.window.tokens == 0
-        for latch in {*latches.values(), *self._departures.values()}:
-            if latch.held.any() or latch.seen.any() or latch.waiting:
-                latch.settle(self._unjudged, settings.confirm_tokens)
-                latch.clear(gone)
-        suspect = np.any([latch.held | latch.seen for latch in self._departures.values()], axis=0)
-        # A critical fault corrupts the input of other layers, so no layer learns while there is one.
-        broken = any(latches[name].held.any() or latches[name].seen.any() for name in CRITICAL)
-        self._evidence.distrust(suspect | repetitive | broken)
+    def _judge_window(self, window: View, baseline: View) -> None:
+        settings, latches = self.settings, self._on_window
+        for name, rule in self._limits.items():
+            latches[name].see([rule(window, settings, latches[name].held)])
+        self.drift = measures.drift(window.rates, baseline.rates).astype(np.float64)
+        start = max(self.tokens - max(settings.window_tokens, self._uncompared.max()), 0)
+        if any(latch.last.max() > start for latch in self._sequential.values()):
+            latches["drift"].clear(window.enough)  # A fault in the window has moved the load.
+        else:
+            latches["drift"].see([load_drift(window, self.drift, settings, latches["drift"].held)])
+        for latch in latches.values():
+            if not latch.idle:
+                latch.settle(self._uncompared, settings.confirm_tokens, (start, self.tokens))
+        self._uncompared[:] = 0
 
-    def _critical(self) -> Array:
-        return np.asarray(np.any([self._latches[name].held for name in CRITICAL], axis=0))
+    def _reported(self) -> Iterator[tuple[Latch, Array]]:
+        """Each condition that holds, with its layers. A fault's symptoms in its own layers are not listed again."""
+        latches = self._latches
+        broken = latches["router_collapse"].held | latches["nonfinite_logits"].held
+        for name in CONDITIONS:
+            layers, sequential = latches[name].held, name not in self._on_window
+            if sequential and name in (*BY_REFERENCE, "invalid_routes"):
+                layers = layers & ~broken
+            if name == "model_suspect":
+                layers = layers & ~broken.any()
+            if sequential and name == "expert_imbalance":
+                layers = layers & ~latches["hot_expert"].held
+            if layers.any():
+                yield latches[name], layers
 
-    def _view(self, tally: Tally, windows: float) -> View:
-        """Only layers with at least `windows` windows of tokens are judged, less a tenth of a bucket for rounding."""
-        enough = tally.tokens > (windows - 0.1 / BUCKETS) * self.settings.window_tokens
-        return View(tally, self.model.top_k, enough, self._evidence.least_rates)
+    def _view(self, tally: Tally, buckets: int) -> View:
+        return View.of(tally, self.model.top_k, buckets * self._evidence.bucket_tokens)

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
 
 import numpy as np
 
+from moescope.api.health import Severity
 from moescope.routing.steps import Array
-
-Severity = Literal["info", "warning", "critical"]
-SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
 # Each condition's severity and what to do about it, worst first. These come from checks, and the rest from the routing.
 CHECK_CONDITIONS: dict[str, tuple[Severity, str]] = {
@@ -38,6 +35,17 @@ CONDITIONS: dict[str, tuple[Severity, str]] = {
         "critical",
         "Send traffic to another model. Look just before the first of these layers for damaged weights, "
         "an overflow in float16 or FP8, or a failing GPU.",
+    ),
+    "model_suspect": CHECK_CONDITIONS["model_suspect"],
+    "invalid_routes": (
+        "warning",
+        "The routing kernel is at fault. Roll back the latest engine change or choose another MoE backend, "
+        "and run `moescope check` to see the harm.",
+    ),
+    "invalid_positions": (
+        "warning",
+        "Roll back the latest change to the engine or to the program that gives it position ids, "
+        "and run `moescope check` to see the harm.",
     ),
     "entropy_shift": (
         "warning",
@@ -65,9 +73,11 @@ CONDITIONS: dict[str, tuple[Severity, str]] = {
     "cache_misses": ("warning", "Enlarge the expert cache with `rebalance --cache-size N`."),
     "drift": (
         "info",
-        "Nothing, as a rule: the traffic has changed. A placement made for the old traffic may be stale.",
+        "Other traffic or a change in the model may be the cause. `moescope check` tells which.",
     ),
 }
+# What steering can cause by itself.
+FROM_STEERING = ("router_collapse", "entropy_shift", "dead_experts", "hot_expert", "expert_imbalance", "drift")
 
 
 @dataclass(frozen=True)
@@ -83,11 +93,13 @@ class Verdict:
     summary: str
     advice: str
     actionable: bool = False  # crossed the level that calls the controller
+    tokens: tuple[int, int] | None = None  # gone by when it began, by estimate, and when it was last present
+    detected: int | None = None  # tokens gone by when it was noticed
 
 
 @dataclass(frozen=True)
 class Finding:
-    """What a rule sees in one window, before hysteresis."""
+    """What a rule sees in one span of tokens."""
 
     layers: Array  # [L] bool
     value: Array  # [L]
@@ -96,7 +108,12 @@ class Finding:
     experts: Array | None = None  # [L, E] bool
     usual: Array | float = np.nan  # [L] the value in the reference
     actionable: Array | bool = False  # [L]
-    strength: Array | None = None  # [L] ranks the layers, where a higher value is not simply worse
+    strength: Array | None = None  # [L] ranks the layers and the spans, where a higher value is not simply worse
+    advice: str = ""  # in place of the condition's own
+    # Of a sequential rule. The fault is present in the tokens whose level lies beyond `edge`, on the side of `sign`.
+    edge: Array | float = np.nan  # [L]
+    sign: Array | float = 1  # [L]
+    patience: Array | float = 0  # [L] tokens without it that do not yet show that it is over, if above `confirm_tokens`
 
 
 def numbers(noun: str, values: Sequence[int], most: int = 8) -> str:

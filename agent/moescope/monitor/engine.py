@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from moescope.exchange.rank import Batch, EngineKey, RankState
 from moescope.exchange.reader import Update
 from moescope.health.engine import EngineHealth
+from moescope.monitor.backlog import Read, blocks
 from moescope.monitor.ledger import Ledger
 from moescope.monitor.window import History, Window
 from moescope.routing.actions import ROUTER_ACTIONS
@@ -17,15 +18,13 @@ from moescope.routing.cache import MissCurve
 from moescope.routing.measures import Measures
 from moescope.routing.model import Model
 from moescope.routing.placement import Placement
-from moescope.routing.steps import Array, Steps
+from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
 from moescope.settings.agent import Settings
 
 _JUDGE_SECONDS = 0.9
 _IDLE_SECONDS = 5.0
 _EXAMINED_CELLS = 1 << 18  # of a live batch, for overflow and unique experts: 16 steps of 61 x 256
-_REPLAY_BLOCK_TOKENS = 256
-_REPLAY_BLOCKS = 64  # of one batch, at most
 
 
 class Engine:
@@ -54,8 +53,9 @@ class Engine:
         self._measured: tuple[Tally, Measures] | None = None
         self._numbers: set[int] = set()  # of the ranks seen in this folder since none was running
         self._empty = self._window.tally
-        self._unjudged: Tally | None = None
-        self._any_steered = False  # of those steps
+        self._unjudged: list[Read] = []
+        self._steering: set[str] = set()  # the router's actions in any of those steps
+        self._any_steered = False
         self._judged_at = 0.0
         self._sampled = "", now  # the rank whose steps predict the misses, and when it last had any
 
@@ -79,8 +79,17 @@ class Engine:
     @property
     def stale(self) -> bool:
         """No rank is heard from, so the window no longer describes the present. A finished replay stays on show."""
-        latest = self.latest
-        return latest.identity.kind != "replay" and not self.is_fresh(latest)
+        return not self.replayed and not self.is_fresh(self.latest)
+
+    @property
+    def replayed(self) -> bool:
+        return self.latest.identity.kind == "replay"
+
+    @property
+    def killed(self) -> bool:
+        """It has ended, and its last rank did not close its hook."""
+        progress = self.latest.reports.progress
+        return not self.ranks and progress is not None and not progress.closed
 
     @property
     def up(self) -> bool:
@@ -159,16 +168,17 @@ class Engine:
         new: Tally | None = None
         for state, batch in ((own.state, batch) for own in updates if self._fits(own.state) for batch in own.batches):
             # The ranks' own word counts too: a restarted agent reads their backlog before its controller has run.
-            self._any_steered = self._any_steered or self.steered or _is_steered(state)
+            self._steering |= _router_actions(state)
+            self._any_steered = self._any_steered or self.steered or bool(self._steering)
             self._predict_misses(state, batch)
-            for tally in self._tallies(state, batch):
-                new, self._unjudged = _plus(new, tally), _plus(self._unjudged, tally)
-                if state.identity.kind == "replay":
-                    self._judge()
+            if state.identity.kind == "replay" or now - batch.beat <= settings.window_seconds:
+                self._since = min(self._since, batch.beat)
+                self._unjudged.append(Read(state, batch, self._tally(state, batch)))
+                new = _plus(new, self._unjudged[-1].tally)
         # Ranks publish by turns, and judging them together costs less.
         if len(self._numbers) < 2 or now - self._judged_at >= _JUDGE_SECONDS:
             self._judge()
-        self.health.tick(now)
+        self.health.tick(now, self.ranks)
         self._window.advance(now, settings.window_seconds, new)
         if new is not None:
             self.history.add(new.counts)
@@ -188,25 +198,18 @@ class Engine:
             self.misses.feed(batch.steps)
 
     def _judge(self) -> None:
-        if self._unjudged is not None:
-            self.health.feed(self._unjudged, self._any_steered)
-            self._unjudged, self._any_steered, self._judged_at = None, False, self.now
+        if self._unjudged:
+            reads, self._unjudged, self._judged_at = self._unjudged, [], self.now
+            for block in blocks(reads, self._settings().conditions, self._tally):
+                self.health.feed(block, self._any_steered, self._steering)
+            self._any_steered, self._steering = False, set()
 
-    def _tallies(self, state: RankState, batch: Batch) -> Iterator[Tally]:
-        steps = batch.steps
-        if state.identity.kind == "replay":
-            # A replay outruns the clock, and its faults may be over within one batch.
-            size = max(_REPLAY_BLOCK_TOKENS, int(steps.tokens.max(axis=1).sum()) // _REPLAY_BLOCKS)
-            yield from (self._tally(state, block, None, 1) for block in steps.blocks(size))
-        elif self.now - batch.beat <= self._settings().window_seconds:
-            self._since = min(self._since, batch.beat)
-            yield self._tally(state, steps, batch.device_routes, 1 + steps.counts.size // _EXAMINED_CELLS)
-
-    def _tally(self, state: RankState, steps: Steps, device_routes: Array | None, every: int) -> Tally:
+    def _tally(self, state: RankState, batch: Batch) -> Tally:
         layers = state.identity.model.layers
-        tally = Tally.of(steps, self._settings().capacity_factor, every)
-        if device_routes is not None:
-            tally = tally.on_devices(device_routes, state.identity.home)
+        every = 1 if state.identity.kind == "replay" else 1 + batch.steps.counts.size // _EXAMINED_CELLS
+        tally = Tally.of(batch.steps, self._settings().capacity_factor, every)
+        if batch.device_routes is not None:
+            tally = tally.on_devices(batch.device_routes, state.identity.home)
         elif placement := self._what_if(len(layers)):
             tally = tally.on_devices(placement.device_load(tally.counts))
         return tally.in_layers(layers, self.model.layers)
@@ -226,9 +229,9 @@ class Engine:
         return abs(self.now - state.beat) <= self._settings().stale_seconds
 
 
-def _is_steered(state: RankState) -> bool:
+def _router_actions(state: RankState) -> set[str]:
     report = state.reports.steering
-    return report is not None and any(action in ROUTER_ACTIONS for action in report.actions)
+    return set(report.actions).intersection(ROUTER_ACTIONS) if report else set()
 
 
 def _plus(so_far: Tally | None, tally: Tally) -> Tally:

@@ -85,6 +85,8 @@ class Monitor:
         for key, engine in self._engines.items():
             engine.advance(now, updates[key])
         for instance in poll.ended:
+            if last := self.ledger.running.get(instance):
+                _log_end(last)
             self.ledger.retire(instance)
         self._tell_apart()
 
@@ -136,3 +138,12 @@ class Monitor:
         names = Counter(key[:2] for key in self._engines)
         for (model, label, experts), engine in self._engines.items():
             engine.labels = (model, label if names[model, label] == 1 else f"{label}-{experts}e")
+
+
+def _log_end(state: RankState) -> None:
+    who, progress = state.identity, state.reports.progress
+    rank = f"{who.model.name!r}: rank {who.rank} of {who.engine!r}"
+    if progress is None or progress.closed:
+        log.info("%s has ended", rank)
+    else:
+        log.warning("%s is gone without a last heartbeat: it was killed, or has crashed", rank)

@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from moescope.api.health import SEVERITIES
 from moescope.errors import MoescopeError, printable
 from moescope.formats import Recording, open_routing
 from moescope.formats.recording import blaming
 from moescope.health.baseline import Baseline
-from moescope.health.verdict import SEVERITIES
+from moescope.health.verdict import Verdict, numbers
 from moescope.report.compare import comparison, drift_of_the_model, rerouted_beyond_rounding
-from moescope.report.episodes import JOINED_WINDOWS, Episode
+from moescope.report.episodes import MAX_EPISODES
 from moescope.report.perplexity import Perplexity, harm, perplexity
-from moescope.report.scan import CAPACITY_FACTORS, Scan, ScanOptions, scan
+from moescope.report.scan import CAPACITY_FACTORS, JOINED_WINDOWS, Scan, ScanOptions, scan
 from moescope.routing import measures
 from moescope.routing.steps import Array
 from moescope_rebalance.placement import plan
@@ -85,7 +86,7 @@ def report(
             "step_tokens": options.step_tokens if run.stepwise else None,
             "profile": options.profile,
             "judged": found.judged,
-            "conditions": [asdict(held.verdict) | {"tokens": held.tokens} for held in episodes],
+            "conditions": [asdict(episode) for episode in episodes],
             "notes": notes,
             "perplexity": asdict(quality) if quality.tokens or quality.undecided else None,
             "mean": {name: measures.layer_mean(values) for name, values in columns.items()},
@@ -109,17 +110,17 @@ def report(
     return document
 
 
-def _with_the_models_own(episodes: list[Episode], quality: Perplexity, compared: Document | None) -> list[Episode]:
+def _with_the_models_own(episodes: list[Verdict], quality: Perplexity, compared: Document | None) -> list[Verdict]:
     """Adds the conditions that only a fixed input can show, and keeps the worst first."""
     verdict, loss_compared = harm(quality), not quality.undecided
     if compared:
         if not (verdict or loss_compared):
             verdict = rerouted_beyond_rounding(compared)
         if drift := drift_of_the_model(compared, loss_compared=loss_compared):
-            episodes = [*(held for held in episodes if held.verdict.condition != "drift"), Episode(drift)]
+            episodes = [*(held for held in episodes if held.condition != "drift"), drift]
     if verdict:
-        episodes = [Episode(verdict), *episodes]
-    return sorted(episodes, key=lambda held: -SEVERITIES.index(held.verdict.severity))
+        episodes = [verdict, *(held for held in episodes if held.condition != verdict.condition)]
+    return sorted(episodes, key=lambda held: -SEVERITIES.index(held.severity))
 
 
 def _completed(path: Path, recording: Recording, other: Recording) -> Recording:
@@ -143,6 +144,7 @@ def _placements(counts: Array, devices: int | None) -> Iterator[dict[str, Any]]:
 
 def _notes(run: Recording, other: Recording | None, found: Scan, options: ScanOptions) -> Iterator[str]:
     model, window = run.model, options.limits.window_tokens
+    yield from run.notes
     if not found.judged:
         tokens = f"{'about ' * ('top_k' in run.assumed)}{run.tokens:,}"
         yield (
@@ -168,12 +170,18 @@ def _notes(run: Recording, other: Recording | None, found: Scan, options: ScanOp
             yield f"The baseline has too few tokens to judge by: it needs {window // 2:,}."
         if other.model.layers != model.layers:
             yield "The two files number their layers differently, so the layers are paired in order."
-        if model.fingerprint and other.model.fingerprint not in ("", model.fingerprint):
-            yield "The two runs have different router weights."
+        if model.differs_from(other.model):
+            yield "The two runs have different weights."
+    for until in np.unique(found.routed_until[found.routed_until < found.routed_until.max() - options.step_tokens / 2]):
+        layers = numbers("layer", np.compress(found.routed_until == until, model.layers).tolist())
+        after = f" after about token {until:,.0f}" if until else ""
+        yield f"No route was seen in {layers}{after}, so no fault can show there."
+    for condition in sorted(found.overflowed):
+        yield f"{condition} held more than {MAX_EPISODES} times. Its last entry stands for all the later ones."
     if found.coarse:
         yield (
             f"A long trace is judged by whole windows of {window:,} tokens, up to {JOINED_WINDOWS} at once while "
-            "they route alike. A fault shorter than two windows may not show."
+            "they route alike. A critical fault is dated to within a step, and any other to within a window."
         )
     if found.miss_stride > 1:
         yield f"The miss curve is sampled from one step in {found.miss_stride}. The other measures count every token."

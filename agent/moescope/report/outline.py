@@ -67,7 +67,7 @@ def headline(report: Document) -> tuple[str, str]:
     faults = [held for held in report["conditions"] if held["severity"] != "info"]
     if faults:
         worst = faults[0]["severity"]
-        return worst, f"{worst.capitalize()}: {', '.join(name(held) for held in faults)}"
+        return worst, f"{worst.capitalize()}: {', '.join(dict.fromkeys(map(name, faults)))}"
     return ("healthy", "No fault found") if report["judged"] else ("unknown", "Too few tokens to judge")
 
 
@@ -95,8 +95,8 @@ def where(condition: Document) -> str:
     if "tokens" not in condition:
         return "over the whole file"
     first, last = condition["tokens"]
-    when = f"at token {first:,}" if first == last else f"from token {first:,} to {last:,}"
-    return f"{when}, in {numbers('layer', condition['layers'])}"
+    layers = numbers("layer", condition["layers"])
+    return f"from about token {first:,} to {last:,}, noticed at {condition['detected']:,}, in {layers}"
 
 
 def tables(report: Document) -> Iterator[Table]:

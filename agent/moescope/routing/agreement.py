@@ -61,6 +61,9 @@ class TokenTable:
         """One sighting each of tokens that have different slots."""
         slots = tokens % _SLOTS
         own = (self._tokens[slots] == tokens) | (self._seen[slots] <= 1)  # A token seen only once gives way.
+        # A sighting just like an earlier one is most likely the same text, and would make the token seem too steady.
+        noted = np.sort(self._experts[slots], axis=3) == np.sort(ids, axis=2)[:, None]
+        own &= ~(noted.all(axis=(2, 3)) & (np.arange(SIGHTINGS) < self._seen[slots, None])).any(axis=1)
         slots, tokens = slots[own], tokens[own]
         self._seen[slots] *= self._tokens[slots] == tokens
         self._tokens[slots] = tokens

@@ -10,6 +10,7 @@ from moescope.api.health import BaselineStatus, EngineCondition, Gateway
 from moescope.errors import MoescopeError
 from moescope.formats import load_document, read_load_document
 from moescope.health.baseline import Baseline
+from moescope.monitor.status import blindness
 from moescope.server.agent import Agent
 from moescope.server.views import json_response, matching
 
@@ -28,14 +29,16 @@ def router(agent: Agent) -> APIRouter:
             asked = [found for found in asked if found.ranks] or asked
             ill = [found for found in asked if found.health.critical]
             conditions = [
-                EngineCondition(**vars(verdict), model=found.labels[0], engine=found.labels[1])
+                EngineCondition(**vars(condition), model=found.labels[0], engine=found.labels[1])
                 for found in ill
-                for verdict in found.health.critical
+                for condition in found.health.describe().verdicts
+                if condition.severity == "critical"
             ]
             if ill:
                 body = Gateway("retesting" if all(found.health.retesting for found in ill) else "critical", conditions)
             else:
-                body = Gateway("ok" if any(found.health.judged for found in asked) else "unknown", [])
+                watched = [found for found in asked if (found.ranks or found.replayed) and not blindness(found)]
+                body = Gateway("ok" if any(found.health.judged for found in watched) else "unknown", [])
         return json_response(body, 503 if body.status == "critical" else 200, {"Cache-Control": "no-store"})
 
     @routes.get("/baseline")

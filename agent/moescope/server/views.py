@@ -10,6 +10,7 @@ from fastapi import APIRouter, Response
 from pydantic_core import to_json
 
 from moescope import __version__
+from moescope.api.state import STATES
 from moescope.api.status import EngineStatus, Heatmap, PlacementStatus, RankStatus, RecentTrends, Status
 from moescope.control.checks.targets import SERVERS
 from moescope.control.loop import ControlLoop
@@ -20,6 +21,7 @@ from moescope.formats import load_document
 from moescope.health.verdict import numbers
 from moescope.monitor.engine import Engine
 from moescope.monitor.monitor import Monitor
+from moescope.monitor.status import agent_status, engine_status
 from moescope.monitor.window import TRENDS
 from moescope.routing.measures import balancedness, layer_mean, ratio, step_time_quantile
 from moescope.routing.steps import PHASES, Array
@@ -40,6 +42,7 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
         """The agent, its GPUs, and the signals, conditions and controller of each engine with these labels."""
         with monitor.lock:
             settings = monitor.settings()
+            engines = matching(monitor, model, engine)
             answer = Status(
                 version=__version__,
                 dir=str(monitor.folder.root),
@@ -48,7 +51,8 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
                 problems=agent.problems,
                 notes=list(monitor.notes),
                 demo=fault.model_dump() if fault else None,
-                engines=[_engine(found, agent.control) for found in matching(monitor, model, engine)],
+                engines=[_engine(found, agent.control) for found in engines],
+                status=agent_status(engines),
                 gpus=agent.gpus.snapshot(),
                 gpu_problem=agent.gpus.problem,
             )
@@ -144,6 +148,8 @@ def _engine(engine: Engine, control: ControlLoop) -> EngineStatus:
         check=control.of(engine).checker.describe() if identity.kind in SERVERS else None,
         counting=engine.counting,
         hook_notes=list(_hook_notes(engine)),
+        status=(status := engine_status(engine)),
+        status_text=STATES[status].text,
     )
 
 

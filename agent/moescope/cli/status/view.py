@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from moescope.api.state import STATES, State
 from moescope.api.status import EngineStatus, Heatmap, RecentTrends, Status
 from moescope.cli.status.check import check_lines
 from moescope.errors import printable
@@ -42,6 +44,8 @@ def render(status: Status, views: list[EngineView], width: int, height: int | No
     parts += [_line(note, "blue") for note in status.notes]
     if not views:
         parts.append(_line(f"No such engine has published to {status.dir}; `moescope doctor` finds out why."))
+    if len(views) > 1:
+        parts += [_line(f"All engines: {_title(status.status)}.", _tone(status.status)), ""]
     for view in views:
         rows = height and max(4, (height - len(status.gpus)) // len(views) - _OTHER_LINES)
         parts += [*_summary(status, view.engine), "", *_trends(view), "", *_heatmap(view, width, rows), ""]
@@ -60,6 +64,7 @@ def _summary(status: Status, engine: EngineStatus) -> Iterator[Text]:
     source = "replay of a recorded trace" if engine.kind == "replay" else f"{engine.engine} {engine.version}"
     yield _line(f"{engine.model} ({source.strip()})", "bold")
     health, control = engine.health, engine.control
+    yield _line(f"{_title(engine.status)}. {engine.status_text}", _tone(engine.status))
     yield _line(
         f"{len(engine.layers)} layers x {engine.experts} experts, top-{engine.top_k}; "
         f"{engine.window_tokens:,.0f} tokens in the last {status.window_seconds:g} s; "
@@ -81,10 +86,9 @@ def _summary(status: Status, engine: EngineStatus) -> Iterator[Text]:
             yield _line(f"Layers {list(rank.unseen.layers)} are not seen. {rank.unseen.remedy}", "yellow")
     yield from (_line(note, "blue") for note in engine.hook_notes)
     for verdict in health.verdicts:
-        text = f"{verdict.severity} {verdict.condition}: {verdict.summary} {verdict.advice}"
+        since = time.strftime(" since %Y-%m-%d %H:%M:%S", time.localtime(verdict.since)) if verdict.since else ""
+        text = f"{verdict.severity} {verdict.condition}{since}: {verdict.summary} {verdict.advice}"
         yield _line(text, _TONES[verdict.severity])
-    if not health.verdicts and not engine.stale:
-        yield _without_conditions(engine)
     if engine.check and not engine.stale:
         yield from (_line(*line) for line in check_lines(engine.check))
     yield from (_line(note, "blue") for note in health.baseline.notes)
@@ -92,15 +96,12 @@ def _summary(status: Status, engine: EngineStatus) -> Iterator[Text]:
     yield from (_line(f"Recommended: {advice.text}", "yellow") for advice in control.recommendations)
 
 
-def _without_conditions(engine: EngineStatus) -> Text:
-    """A check that passes makes `judged` true by itself, so then the routing may still be unjudged."""
-    if not engine.health.judged:
-        return _line("Too few tokens to judge.")
-    if not (engine.check and engine.check.worst):
-        return _line("Healthy.", "green")
-    if engine.check.worst.verdict == "unknown":
-        return _line("No fault in the routing; the check has no verdict.")
-    return _line("The check passed, and no condition holds.", "green")
+def _title(state: State) -> str:
+    return state.replace("_", " ").capitalize()
+
+
+def _tone(state: State) -> str:
+    return "green" if state == "healthy" else _TONES.get(STATES[state].severity or "", "")
 
 
 def _trends(view: EngineView) -> Iterator[Text]:

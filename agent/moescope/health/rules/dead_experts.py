@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from moescope.health.rules.view import USUAL_VARIETY, View, load_on, narrower_input, quantile, raised_to_upper_quartile
+from moescope.health.evidence import BUCKETS
+from moescope.health.rules import across_layers
+from moescope.health.rules.spans import Spans
+from moescope.health.rules.view import (
+    USUAL_VARIETY,
+    View,
+    explained_by_input,
+    load_on,
+    quantile,
+    raised_to_upper_quartile,
+)
 from moescope.health.verdict import Finding
 from moescope.routing.measures import ratio
 from moescope.routing.steps import Array
@@ -13,13 +25,29 @@ from moescope.settings.conditions import ConditionSettings
 MIN_DISPERSION = 0.25  # Even in steady traffic an expert's rate is taken to vary by half, which is this CV squared.
 MIN_EXPECTED = 2  # An expert that expects no more routes than this is often silent by chance.
 MIN_SURPRISE = 2  # A silence that is less surprising than this, in nats, is common by chance, and is not counted.
-NEARLY_ALL = 0.9  # Experts that are silent everywhere must make up this share of a layer's silence to explain it.
-RARELY_ACTIVE = 10  # An expert counts as silent everywhere if it is active in at most one layer of this many.
 MAX_SILENT = 0.5  # Where this share of the load or more is silent, repetition is never ruled out.
+MORE_SILENT = 0.2  # of a layer's experts. Two healthy checkpoints differ by less in how many are silent.
+CLOSE_DOUBT = 1.5  # The few tokens just before a span may be one request, so they must give this much more evidence.
+ALIVE = 0.02  # Experts that get this share of their usual load back are alive.
 GOOD_FIT = 0.1  # A CV squared well below the 0.15 that active experts show if repetition silences half of the load.
 
 
-def dead_experts(now: View, usual: View, settings: ConditionSettings) -> Finding | None:
+def find(spans: Spans) -> Iterator[Finding | None]:
+    for _, now, usual in spans.comparisons:
+        yield _silent(now, usual, spans.settings)
+        yield across_layers.starved(now, usual, spans.settings)
+    for length in spans.lengths[:-1]:
+        yield _silent(spans.latest(length), spans.just_before(length), spans.settings, CLOSE_DOUBT)
+    if spans.predecessor and spans.usable >= BUCKETS:
+        yield _more_silent(spans.latest(BUCKETS), spans.predecessor, spans.settings)
+        yield across_layers.starved_beside(spans.latest(BUCKETS), spans.predecessor, spans.settings)
+
+
+def level(tokens: View, experts: Array) -> Array:
+    return load_on(tokens, experts)
+
+
+def _silent(now: View, usual: View, settings: ConditionSettings, doubt: float = 1) -> Finding | None:
     """Sums how surprising it is, in nats, that experts have no route, given their rates in the reference.
 
     A count is taken as negative binomial, with the dispersion that the losses of the active experts show.
@@ -46,16 +74,38 @@ def dead_experts(now: View, usual: View, settings: ConditionSettings) -> Finding
     silent[rows, columns] = unlikely = surprise > MIN_SURPRISE
     picked = silent.sum(axis=1)
     penalty = picked * np.log(np.e * experts / np.maximum(picked, 1))
-    strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - penalty) / settings.dead_evidence
+    strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - penalty) / (doubt * settings.dead_evidence)
     share = load_on(usual, silent)
     return Finding(
-        (strength > 1) & ~narrower_input(now, usual, strength > 1),
+        (strength > 1) & ~explained_by_input(now, usual, strength, settings),
         share,
         0.0,
         "no routes go to {experts}, against {usual:.1%} of the load before",
         silent,
         share,
         strength=strength,
+        edge=ALIVE * share,
+        sign=-1,
+    )
+
+
+def _more_silent(now: View, predecessor: View, settings: ConditionSettings) -> Finding:
+    """Against a checkpoint with other numbers, only the count of silent experts can be compared."""
+    silent = now.tally.counts == 0
+    before = (predecessor.rates * now.only(now.tally.tokens)[:, None] <= MIN_EXPECTED).mean(axis=1)
+    share = now.only(silent.mean(axis=1))
+    by_traffic = np.clip(settings.contrast * quantile(share - before, 0.5), 0, MORE_SILENT)
+    strength = (share - before) / (MORE_SILENT + by_traffic)
+    return Finding(
+        (strength > 1) & ~explained_by_input(now, predecessor, strength, settings),
+        share,
+        before + MORE_SILENT,
+        "no routes go to {experts}: {value:.0%} of experts are silent, against {usual:.0%} in the checkpoint before",
+        silent,
+        before,
+        strength=strength,
+        edge=ALIVE * share,
+        sign=-1,
     )
 
 
@@ -72,7 +122,7 @@ def _repeats(counts: Array, expected: Array, chance: Array, varied: Array) -> Ar
     """How often each token seems to be repeated: the counts' misfit to `expected`, over what chance gives. [L]
 
     Repeated tokens leave experts silent, so silence counts as misfit too. That would hide a fault in most layers, so it
-    is left out where the active experts fit well, and the input is `varied` or the same experts are silent everywhere.
+    is left out where the active experts fit well and the input is `varied`.
     """
     routes, active = counts.sum(axis=1), counts > 0
     due = expected * active
@@ -80,7 +130,5 @@ def _repeats(counts: Array, expected: Array, chance: Array, varied: Array) -> Ar
     misfit = 8 * routes * (1 - ratio(np.sqrt(counts * due).sum(axis=1), np.sqrt(routes * due.sum(axis=1))))
     active_count = active.sum(axis=1)
     silent = 1 - ratio(due.sum(axis=1), expected.sum(axis=1))
-    everywhere = active.sum(axis=0) <= np.count_nonzero(routes) / RARELY_ACTIVE
-    shared = ratio(expected[:, everywhere].sum(axis=1), expected.sum(axis=1)) > NEARLY_ALL * silent
-    unexplained = (varied | shared) & (silent < MAX_SILENT) & (misfit - chance * active_count < GOOD_FIT * routes)
+    unexplained = varied & (silent < MAX_SILENT) & (misfit - chance * active_count < GOOD_FIT * routes)
     return ratio(misfit + np.where(unexplained, 0, 4 * routes * silent), chance * (active_count - 1).clip(1))

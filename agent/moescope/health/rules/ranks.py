@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from statistics import median_high, median_low
 from typing import NamedTuple
 
+from moescope.api.health import Severity
 from moescope.exchange.rank import RankState
 from moescope.exchange.reports import Pace, Progress
-from moescope.health.verdict import Severity, Verdict, numbers
+from moescope.health.verdict import Verdict, numbers
 
 RANK_CONDITIONS: dict[str, tuple[Severity, str]] = {
     "engine_stalled": (

@@ -63,7 +63,7 @@ function showHealth(tone, text) {
 
 function render() {
   const { status, engine, layer, heatmap, past } = view.data;
-  showHealth(...panels.health(engine));
+  showHealth(...panels.health(status));
   fill($("notices"), panels.notices(status, engine));
   fill($("gpus"), panels.gpus(status));
   fill($("dir"), [status.dir]);

@@ -2,17 +2,13 @@
 
 import { definitions, duration, element, fixed, gibibytes, percent, table, whole, words } from "./text.js";
 
-export function health(engine) {
-  if (!engine) return ["", "No engine"];
-  const worst = engine.health.verdicts.find((verdict) => verdict.severity !== "info");
-  if (worst) return [worst.severity, `${worst.severity}: ${words(worst.condition)}`];
-  if (!engine.up && engine.kind !== "replay") return ["warning", "Not recording"];
-  // A check that passes makes `judged` true by itself, so then the routing may still be unjudged.
-  const checked = engine.check?.worst?.verdict;
-  if (checked === "same" || checked === "changed") return ["ok", "Check passed"];
-  if (!engine.window_tokens) return ["", "Idle"];
-  if (!engine.health.judged) return ["", "Too few tokens to judge"];
-  return checked ? ["", "No fault in the routing"] : ["ok", "Healthy"];
+const STATUS_TONES = { critical: "critical", stalled: "critical", gone: "warning", warning: "warning", unseen: "warning", paused: "warning", partly_seen: "info", healthy: "ok" };
+
+// The agent's status, which is the worst of its engines'.
+export function health({ status, engines }) {
+  const worst = engines.find((engine) => engine.status === status)?.health.verdicts.find((verdict) => verdict.severity === status);
+  const text = worst ? `${status}: ${words(worst.condition)}` : words(status).replace(/^./, (first) => first.toUpperCase());
+  return [STATUS_TONES[status] ?? "", text];
 }
 
 const CHECK_TONES = { same: "ok", changed: "info", unknown: "", suspect: "warning", broken: "critical" };
@@ -44,9 +40,13 @@ export function notices(status, engine) {
     if (rank.unseen) found.push(["warning", "coverage", `Layers ${rank.unseen.layers.join(", ")} are not seen.`, rank.unseen.remedy]);
   }
   for (const note of engine?.hook_notes ?? []) found.push(["info", "hook", note]);
+  for (const own of status.engines) {
+    const tone = STATUS_TONES[own.status], explained = own === engine && own.status === tone;
+    if (tone && tone !== "ok" && !explained) found.push([tone, words(own.status), `${own.model}: ${own.status_text}`]);
+  }
   if (engine?.stale) found.push(["warning", "engine", `Nothing heard for ${duration(engine.age_seconds)}.`]);
   if (engine?.partial) found.push(["info", "partial view", "Other ranks of this engine publish to other agents."]);
-  for (const v of engine?.health.verdicts ?? []) found.push([v.severity, words(v.condition), v.summary, v.advice]);
+  for (const v of engine?.health.verdicts ?? []) found.push([v.severity, words(v.condition), `${v.summary} It began at about ${new Date(v.since * 1000).toLocaleTimeString()}.`, v.advice]);
   for (const note of engine?.health.baseline.notes ?? []) found.push(["info", "baseline", note]);
   const order = ["critical", "warning", "info"];
   found.sort(([one], [other]) => order.indexOf(one) - order.indexOf(other));

@@ -1,0 +1,76 @@
+"""Cuts step records where their routing changes, so that no fault is lost in a sum with healthy tokens.
+
+The judge takes sums, and one sum costs far less to judge than many. So records that route alike stay together.
+"""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import numpy as np
+
+from moescope.health.evidence import BUCKETS
+from moescope.health.rules.damage import LOST_AGREEMENT, MIN_COMPARED
+from moescope.routing.measures import ratio
+from moescope.routing.steps import Array, Steps
+from moescope.settings.conditions import ConditionSettings
+
+NARROW = 0.8  # The sum of a layer's squared rates over k. It is 1 in a collapse, and rarely above 0.75 on prose.
+HOT_SHARE = 0.75  # of `hot_gain`. A fault that begins within a piece shows only a part of its gain in it.
+TELLING_ROUTES = 10  # An expert that should get this many and gets none has changed.
+ENTROPY_NATS = 2  # Over the root of the sampled tokens: several times what chance moves a layer's mean entropy by.
+
+
+def stretches(steps: Steps, settings: ConditionSettings, grain: int, longest: int | None = None) -> list[Steps]:
+    """The records in order, in stretches of at most about `longest` tokens.
+
+    The start of a critical fault is placed to within a bucket or a record, and other changes to within `grain` tokens.
+    """
+    sizes = steps.tokens.max(axis=1).astype(np.int64)
+    before = np.cumsum(sizes) - sizes
+
+    def starts(tokens: int) -> Array:
+        return np.flatnonzero(np.diff(before // tokens, prepend=-1))
+
+    cuts = {0, len(steps), *(starts(longest).tolist() if longest else ())}
+    if len(fine := starts(settings.window_tokens // BUCKETS)) > 1:
+        pieces = _Pieces(steps, fine)
+        cuts.update(fine[1:][pieces.turns_critical()].tolist())
+        if len(coarse := starts(grain)) > 1 and (longest is None or grain < longest):
+            cuts.update(coarse[1:][_Pieces(steps, coarse).moves(settings)].tolist())
+    return [steps[start:stop] for start, stop in pairwise(sorted(cuts))]
+
+
+class _Pieces:
+    """P sums of consecutive records. Each method tells which of them differ from the one before. -> [P - 1] bool"""
+
+    def __init__(self, steps: Steps, starts: Array) -> None:
+        self._steps, self._starts = steps, starts
+        self._counts, self._tokens = self._summed(steps.counts), self._summed(steps.tokens)
+
+    def turns_critical(self) -> Array:
+        squares, routes = np.einsum("ple,ple->pl", self._counts, self._counts), self._counts.sum(axis=2)
+        marks = [squares > NARROW * routes * self._tokens]
+        faulty = self._steps.nonfinite, self._steps.invalid, self._steps.positions_invalid
+        marks += [self._summed(values) > 0 for values in faulty if values is not None]
+        return np.asarray(np.diff(np.column_stack(marks), axis=0).any(axis=1))
+
+    def moves(self, settings: ConditionSettings) -> Array:
+        steps, tokens = self._steps, np.maximum(self._tokens, 1)[:, :, None]
+        rates, silent = self._counts / tokens, self._counts == 0
+        changed = np.abs(np.diff(rates, axis=0)).max(axis=(1, 2)) > HOT_SHARE * settings.hot_gain
+        changed |= (silent[1:] & (rates[:-1] * tokens[1:] > TELLING_ROUTES)).any(axis=(1, 2))
+        changed |= (silent[:-1] & (rates[1:] * tokens[:-1] > TELLING_ROUTES)).any(axis=(1, 2))
+        if steps.entropy is not None and steps.entropy_weight is not None and steps.sampled is not None:
+            entropy = ratio(self._summed(steps.entropy), self._summed(steps.entropy_weight))
+            noise = ratio(ENTROPY_NATS, np.sqrt(self._summed(steps.sampled)))
+            changed |= (np.abs(np.diff(entropy, axis=0)) > noise[1:]).any(axis=1)
+        if steps.compared is not None and steps.kept is not None:
+            compared, kept = (self._summed(values).sum(axis=1) for values in (steps.compared, steps.kept))
+            changed |= np.abs(np.diff(ratio(kept, compared * (compared >= MIN_COMPARED)))) > LOST_AGREEMENT / 2
+        return np.asarray(changed)
+
+    def _summed(self, values: Array) -> Array:
+        if len(self._starts) == len(values):
+            return values.astype(np.float32)
+        return np.array([part.sum(axis=0, dtype=np.float32) for part in np.split(values, self._starts[1:])])
