@@ -53,7 +53,10 @@ OTHERS = {
     "overflow": Alert("MoeOverflow", "Expert overflow", "Routes exceed the experts' capacity."),
     "cache_misses": Alert("MoeCacheMisses", "Expert cache misses", "Steps wait for experts to load."),
     "drift": Alert(
-        "MoeRoutingDrift", "Routing drift", "The load has moved from the baseline, as it does with other traffic.", severity="info"
+        "MoeRoutingDrift",
+        "Routing drift",
+        "The load has moved from the baseline, as it does with other traffic.",
+        severity="info",
     ),
 }
 
