@@ -151,7 +151,7 @@ tests:
           - exp_labels: {namespace: prod, model: m, severity: info}
             exp_annotations:
               summary: "Routing drift: 50% of the pods of m"
-              description: "The traffic has changed. That alone needs no action.\nPods: a."
+              description: "The load has moved from the baseline, as it does with other traffic.\nPods: a."
               next_step: "kubectl -n prod exec a -c moescope -- moescope status"
               runbook_url: "alerts/runbooks/MoeRoutingDrift.md"
 
@@ -199,3 +199,81 @@ tests:
         expr: instance:moe_condition:since <= bool 30
         exp_samples:
           - {labels: '{instance="node:9663", model="m", condition="overflow"}', value: 1}
+
+  - name: a stall pages, and a slow rank, invalid routes or positions and a pause are reported
+    interval: 1m
+    input_series:
+      - {series: 'moe_condition{namespace="prod", pod="a", instance="a:9663", model="m", condition="engine_stalled", severity="critical"}', values: 1x20}
+      - {series: 'moe_condition{namespace="prod", pod="a", instance="a:9663", model="m", condition="slow_rank", severity="warning"}', values: 1x20}
+      - {series: 'moe_condition{namespace="prod", pod="a", instance="a:9663", model="m", condition="invalid_routes", severity="warning"}', values: 1x20}
+      - {series: 'moe_condition{namespace="prod", pod="a", instance="a:9663", model="m", condition="invalid_positions", severity="warning"}', values: 1x20}
+      - {series: 'moe_hook_paused{namespace="prod", pod="a", instance="a:9663", model="m"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 30s, alertname: MoeEngineStalled, exp_alerts: []}
+      - eval_time: 2m
+        alertname: MoeEngineStalled
+        exp_alerts:
+          - exp_labels: {namespace: prod, model: m, severity: critical}
+            exp_annotations:
+              summary: "Engine stalled: 100% of the pods of m"
+              description: "A step has been in progress for far longer than usual. Move traffic away and restart the engine.\nPods: a."
+              next_step: "kubectl -n prod exec a -c moescope -- moescope status"
+              runbook_url: "alerts/runbooks/MoeEngineStalled.md"
+      - {eval_time: 9m, alertname: MoeSlowRank, exp_alerts: []}
+      - eval_time: 13m
+        alertname: MoeSlowRank
+        exp_alerts:
+          - exp_labels: {namespace: prod, model: m, severity: warning}
+            exp_annotations:
+              summary: "Slow rank: 100% of the pods of m"
+              description: "A rank is slower than its load explains. Check its GPU and links.\nPods: a."
+              next_step: "kubectl -n prod exec a -c moescope -- moescope status"
+              runbook_url: "alerts/runbooks/MoeSlowRank.md"
+      - {eval_time: 9m, alertname: MoeInvalidRoutes, exp_alerts: []}
+      - eval_time: 13m
+        alertname: MoeInvalidRoutes
+        exp_alerts:
+          - exp_labels: {namespace: prod, model: m, severity: warning}
+            exp_annotations:
+              summary: "Invalid routes: 100% of the pods of m"
+              description: "Tokens take experts that the router may not choose. Suspect its kernel.\nPods: a."
+              next_step: "kubectl -n prod exec a -c moescope -- moescope status"
+              runbook_url: "alerts/runbooks/MoeInvalidRoutes.md"
+      - {eval_time: 9m, alertname: MoeInvalidPositions, exp_alerts: []}
+      - eval_time: 13m
+        alertname: MoeInvalidPositions
+        exp_alerts:
+          - exp_labels: {namespace: prod, model: m, severity: warning}
+            exp_annotations:
+              summary: "Invalid positions: 100% of the pods of m"
+              description: "The positions of a request's tokens are not consecutive.\nPods: a."
+              next_step: "kubectl -n prod exec a -c moescope -- moescope status"
+              runbook_url: "alerts/runbooks/MoeInvalidPositions.md"
+      - {eval_time: 9m, alertname: MoeHookPaused, exp_alerts: []}
+      - eval_time: 13m
+        alertname: MoeHookPaused
+        exp_alerts:
+          - exp_labels: {namespace: prod, model: m, severity: warning}
+            exp_annotations:
+              summary: "Hook paused: 100% of the pods of m"
+              description: "No token is counted or judged, so a fault would go unnoticed.\nPods: a."
+              next_step: "kubectl -n prod exec a -c moescope -- rebalance --status"
+              runbook_url: "alerts/runbooks/MoeHookPaused.md"
+
+  - name: an alert names the steering that may have caused it, but not the controller's cure
+    interval: 1m
+    input_series:
+      - {series: 'moe_condition{namespace="prod", pod="a", instance="a:9663", model="m", condition="entropy_shift", severity="warning"}', values: 1x20}
+      - {series: 'moe_action_in_force{namespace="prod", pod="a", instance="a:9663", model="m", action="tau", source="manual"}', values: 1x20}
+      - {series: 'moe_action_in_force{namespace="prod", pod="a", instance="a:9663", model="m", action="bias", source="automatic"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: MoeEntropyShift, exp_alerts: []}
+      - eval_time: 13m
+        alertname: MoeEntropyShift
+        exp_alerts:
+          - exp_labels: {namespace: prod, model: m, severity: warning}
+            exp_annotations:
+              summary: "Entropy shift: 100% of the pods of m"
+              description: "The router is sharper or flatter than it should be. Check its weights.\nPods: a.\nThe router is steered with tau, which may be the cause. `rebalance --reset` ends that."
+              next_step: "kubectl -n prod exec a -c moescope -- moescope status"
+              runbook_url: "alerts/runbooks/MoeEntropyShift.md"

@@ -12,6 +12,7 @@ import moescope.collectors
 from alerts import check, routing
 from alerts.__main__ import RULES, files
 from moescope.collectors.metric import Metric
+from moescope.health.rules.ranks import RANK_CONDITIONS
 from moescope.health.verdict import CHECK_CONDITIONS, CONDITIONS
 from moescope.settings.conditions import ConditionSettings
 from tests.support.prometheus import program
@@ -54,7 +55,7 @@ def test_every_rule_has_a_case_that_fires_and_one_that_stays_quiet():
 def test_every_condition_has_an_alert_of_its_severity():
     alerts = check.CONDITIONS | routing.CRITICAL | routing.OTHERS
     assert {name: alert.severity for name, alert in alerts.items()} == {
-        name: severity for name, (severity, _) in (CHECK_CONDITIONS | CONDITIONS).items()
+        name: severity for name, (severity, _) in (CHECK_CONDITIONS | CONDITIONS | RANK_CONDITIONS).items()
     }
 
 

@@ -17,14 +17,14 @@ def test_status_shows_each_check_and_claims_no_more_than_is_known(folder):
 
     writer = RankWriter(folder, identity(range(8)))
     with running_agent(folder, env=PATIENT) as agent, stand_in_vllm(folder, writer) as engine:
-        assert "Too few tokens to judge" in shows("unknown, loss 2.000. Nothing was found")
+        assert "Idle." in shows("unknown, loss 2.000. Nothing was found")
         engine.damaged_row = 3
         await_verdict(agent, "broken")
         text = shows("broken, loss 5.000 (reference 2.000).")
         assert "critical model_broken" in text and text.count("It starts in layer 3") == 1
         engine.damaged_row = None
         await_verdict(agent, "same")
-        shows("The check passed, and no condition holds.")
+        assert "critical" not in shows("same, loss 2.000")
 
 
 def test_healthy_routing_does_not_hide_a_check_without_a_verdict(folder):
@@ -34,7 +34,7 @@ def test_healthy_routing_does_not_hide_a_check_without_a_verdict(folder):
         await_verdict(agent, "unknown", ask=False)
         writer.add(random_steps(who.model, 32, 512))
         writer.publish()
-        words = "No fault in the routing; the check has no verdict."
+        words = "Learning. No fault was found so far"
         eventually(lambda: words in moescope("status", "--dir", folder.root).out)
 
 

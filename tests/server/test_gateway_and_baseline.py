@@ -48,7 +48,7 @@ def test_the_gateway_route_is_503_while_a_collapse_holds(agent, replay, config):
     assert agent.get(GATEWAY).json() == {"status": "unknown", "conditions": []}
     assert (replay(PROSE[:100]), agent.series("moe_condition")) == (set(), [])
     assert replay(PROSE) == set()
-    assert (len(agent.series("moe_condition")), agent.get(GATEWAY).json()["status"]) == (11, "ok")
+    assert (len(agent.series("moe_condition")), agent.get(GATEWAY).json()["status"]) == (14, "ok")
 
     assert replay(collapsed(PROSE, 2)) - {("drift", "info")} == {("router_collapse", "critical")}
     answer = agent.get(GATEWAY)
@@ -79,7 +79,7 @@ def test_a_baseline_is_exported_reset_and_pinned(agent, replay, folder, tmp_path
     assert moescope("baseline", "reset", *here).out == "The baseline is learning: 0 tokens.\n"
     assert agent.value("moe_baseline_ready") == 0
 
-    assert moescope("baseline", "pin", good, *here).out == "The baseline is pinned: 2,048 tokens.\n"
+    assert moescope("baseline", "pin", good, *here).out == "The baseline is pinned: 2,112 tokens.\n"
     assert ("dead_experts", "warning") in replay(DEAD)
     assert (agent.value("moe_dead_experts"), agent.value("moe_baseline_pinned")) == (8, 1)
     assert agent.value("moe_drift", layer="1") > 10 * agent.value("moe_drift", layer="0")

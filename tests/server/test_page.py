@@ -95,7 +95,7 @@ def test_the_page_shows_each_replicas_check_without_any_traffic(page, folder):
         expect(page.locator("#check .pill")).to_have_text(["unknown", "same"])
         expect(page.locator("#health")).to_have_text("Idle")
         await_verdict(agent, "same")
-        expect(page.locator("#health")).to_have_text("Check passed")
+        expect(page.locator("#check .pill")).to_have_text(["same", "same"])
         expect(page.locator("#check-age")).to_contain_text(" ago")
 
         engine.damaged_row = 3

@@ -26,7 +26,7 @@ STATES: dict[State, Meaning] = {
     "paused": Meaning("warning", "The hook is paused, so nothing is judged. `rebalance --reset` ends that."),
     "no_engine": Meaning("warning", "No engine has published to this agent."),
     "partly_seen": Meaning("info", "No fault was found, but some ranks, layers or tokens are not seen."),
-    "learning": Meaning(None, "No fault was found so far. There have been too few tokens for every rule to apply."),
+    "learning": Meaning(None, "No fault was found so far, but a baseline or a reference check is still missing."),
     "idle": Meaning(None, "The engine runs, and has had no tokens lately."),
     "healthy": Meaning(None, "The engine is watched, and no fault was found."),
 }

@@ -74,10 +74,10 @@ class EngineHealth:
 
     @property
     def assured(self) -> bool:
-        """Whether a fault would have shown: every rule applies, or a check has passed against a reference."""
-        judge = self.judge
-        passed = self.check is not None and self.check.verdict in ("same", "changed")
-        return passed or (judge.judged and (judge.ready or judge.profile == "fixed"))
+        """Whether a fault would have shown: the check had a reference, or without checks, every rule applies."""
+        if self.check:
+            return self.check.verdict != "unknown"
+        return self.judge.judged and (self.judge.ready or self.judge.profile == "fixed")
 
     @property
     def judged(self) -> bool:

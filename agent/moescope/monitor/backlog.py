@@ -31,11 +31,12 @@ def blocks(
 
     Several ranks' steps have no common order, so they are judged as their sum.
     """
-    if len({read.state.instance for read in reads}) > 1:
+    replay = reads[0].state.identity.kind == "replay"  # Replays follow each other.
+    if not replay and len({read.state.instance for read in reads}) > 1:
         yield sum((read.tally for read in reads[1:]), reads[0].tally)
         return
     for read in reads:
-        batch, replay = read.batch, read.state.identity.kind == "replay"
+        batch = read.batch
         longest = max(_GRAIN_TOKENS, int(read.tally.tokens.max()) // _REPLAY_BLOCKS) if replay else None
         parts = stretches(batch.steps, settings, _GRAIN_TOKENS, longest)
         if len(parts) == 1:

@@ -16,25 +16,26 @@ from moescope.routing.measures import ratio
 from moescope.routing.steps import Array
 from moescope.settings.conditions import ConditionSettings
 
-MIN_FAULTY = 4  # Fewer tokens than this may be strays, though they are a large share of a small sample.
+MIN_NONFINITE = 4  # Fewer tokens than this may be strays, though they are a large share of a small sample.
+MIN_INVALID = 2  # A healthy engine has none at all, and the hook audits few tokens.
 OVERDUE = 8  # A rare fault is over only once this many more faulty tokens should have been sampled.
-INVALID_SHARE = 0.002  # Positions that restart every 512 tokens still reach this.
 
 
 @dataclass(frozen=True)
 class FaultyShare:
     faulty: str  # a field of Tally
     sampled: str  # and the field that it is a share of
+    least: int  # faulty tokens
     limit: Callable[[ConditionSettings], float]
     text: str
 
     def find(self, spans: Spans) -> Iterator[Finding]:
-        if getattr(spans.latest(BUCKETS).tally, self.faulty).max() < MIN_FAULTY:
+        if getattr(spans.latest(BUCKETS).tally, self.faulty).max() < self.least:
             return
         for now in map(spans.latest, SHORT_SPANS):
             faulty, share = getattr(now.tally, self.faulty), self.level(now, now.enough)
             yield Finding(
-                (share > self.limit(spans.settings)) & (faulty >= MIN_FAULTY),
+                (share > self.limit(spans.settings)) & (faulty >= self.least),
                 share,
                 self.limit(spans.settings),
                 self.text,
@@ -51,18 +52,21 @@ class FaultyShare:
 NONFINITE = FaultyShare(
     "nonfinite",
     "sampled",
+    MIN_NONFINITE,
     lambda settings: settings.nonfinite_share,
     "{value:.1%} of tokens have NaN or infinite router logits",
 )
 INVALID_ROUTES = FaultyShare(
     "invalid",
     "audited",
-    lambda _: INVALID_SHARE,
+    MIN_INVALID,
+    lambda _: 0,
     "{value:.1%} of tokens take one expert twice, or experts that the router may not choose",
 )
 INVALID_POSITIONS = FaultyShare(
     "positions_invalid",
     "positions_audited",
-    lambda _: INVALID_SHARE,
+    MIN_INVALID,
+    lambda _: 0,
     "{value:.1%} of tokens have a position that does not follow the one before it in their request",
 )
