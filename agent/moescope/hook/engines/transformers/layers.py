@@ -173,7 +173,7 @@ def _probe(router: nn.Module, routed: int | None, tokens: tuple[int, ...]) -> Pr
             extras = list(inspect.signature(type(router).forward).parameters)[2:]
             biases = {name: torch.zeros(experts) for name in extras if "bias" in name}
             token_ids = {"input_ids": torch.zeros(1, 3, dtype=torch.long)} if "input_ids" in extras else {}
-            twin, states = _cpu_twin(router), _random((*tokens, hidden))
+            twin, states = cpu_twin(router), made_up((*tokens, hidden))
             with _CallLog() as calls:
                 outputs = type(router).forward(twin, states, **biases, **token_ids)
         tensors = [(at, output) for at, output in enumerate(outputs) if isinstance(output, torch.Tensor)]
@@ -201,12 +201,12 @@ def _withheld_choice(outputs: list[tuple[int, torch.Tensor]], calls: _CallLog) -
     return next(((at, logits, ids.shape[-1]) for at, output in outputs if output is logits), None)
 
 
-def _random(shape: tuple[int, ...]) -> torch.Tensor:
+def made_up(shape: tuple[int, ...]) -> torch.Tensor:
     # Its own generator leaves the user's random numbers alone.
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.float32)
 
 
-def _cpu_twin(module: nn.Module) -> nn.Module:
+def cpu_twin(module: nn.Module) -> nn.Module:
     """A copy with made-up weights and no hooks, whatever device the real one is on."""
     twin = copy.copy(module)
     vars(twin).pop("forward", None)
@@ -214,13 +214,13 @@ def _cpu_twin(module: nn.Module) -> nn.Module:
     def like(tensor: torch.Tensor | None) -> torch.Tensor | None:
         if tensor is None:
             return None
-        return _random(tensor.shape) if tensor.is_floating_point() else torch.zeros(tensor.shape, dtype=tensor.dtype)
+        return made_up(tensor.shape) if tensor.is_floating_point() else torch.zeros(tensor.shape, dtype=tensor.dtype)
 
     vars(twin).update(
         training=False,
         _parameters={name: like(tensor) for name, tensor in module._parameters.items()},
         _buffers={name: like(tensor) for name, tensor in module._buffers.items()},
-        _modules={name: child and _cpu_twin(child) for name, child in module._modules.items()},
+        _modules={name: child and cpu_twin(child) for name, child in module._modules.items()},
         _forward_hooks={},
         _forward_pre_hooks={},
     )

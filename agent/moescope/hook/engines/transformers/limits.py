@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from moescope.hook.engines.transformers.layers import RoutedStack, _cpu_twin, _random
+from moescope.hook.engines.transformers.layers import RoutedStack, cpu_twin, made_up
 from moescope.hook.engines.transformers.weights import router_matrices
 from moescope.routing.audit import RouteLimits, invalid_routes
 from moescope.routing.steps import Array
@@ -48,10 +48,10 @@ def _keeps_to(limits: RouteLimits, router: nn.Module, experts: int) -> bool:
 def _choice(router: nn.Module, correction: float) -> Array:
     """The ids [T, k], ascending, that a copy of the router chooses for made-up states, if it has this correction."""
     with torch.no_grad(), torch.device("cpu"):
-        twin, hidden = _cpu_twin(router), router_matrices(router)[0].shape[1]
+        twin, hidden = cpu_twin(router), router_matrices(router)[0].shape[1]
         for name, values in twin.state_dict().items():
             if "correction" in name:
                 values.fill_(correction)
         # Small states keep a softmax from rounding the scores of whole groups to 0.
-        outputs = type(router).forward(twin, _random((1, _TRIED_TOKENS, hidden)) / hidden**0.5)
+        outputs = type(router).forward(twin, made_up((1, _TRIED_TOKENS, hidden)) / hidden**0.5)
         return np.sort(next(ids for ids in outputs if not ids.is_floating_point()).flatten(0, -2).numpy())
