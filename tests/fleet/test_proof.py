@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from http.server import BaseHTTPRequestHandler
 
 import httpx
 import pytest
@@ -11,11 +10,10 @@ from fastapi import FastAPI
 from moescope.errors import MoescopeError
 from moescope.fleet.addresses import resolve
 from moescope.fleet.peer import Peer, ask_each
-from moescope.fleet.proof import ANSWER_HEADER
 from moescope.server.guard import Guard
 from moescope.server.listening import Listener, answering
 from moescope.settings.sources import load_settings
-from tests.support.alertmanager import serving
+from tests.support.strangers import passed_on, stranger
 
 TOKEN = "the-shared-token"
 
@@ -32,35 +30,6 @@ def guarded(token=TOKEN):
 
     with Listener("127.0.0.1", 0) as listener, answering(Guard(app, lambda: [token]), listener):
         yield f"http://127.0.0.1:{listener.getsockname()[1]}", written
-
-
-@contextlib.contextmanager
-def stranger(answer=lambda request: httpx.Response(200, json=[])):
-    """A server that has taken over a peer's address. Yields its URL, and the requests that it has had."""
-    requests = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            requests.append({"method": self.command, "url": self.path, "headers": dict(self.headers), "content": body})
-            response = answer(requests[-1])
-            self.send_response(response.status_code)
-            self.send_header(ANSWER_HEADER, response.headers.get(ANSWER_HEADER, ""))
-            self.end_headers()
-            self.wfile.write(response.content)
-
-        do_POST = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with serving(Handler) as url:
-        yield url, requests
-
-
-def passed_on(url, request):
-    with httpx.Client(base_url=url, trust_env=False) as http:
-        return http.request(**request)
 
 
 def test_a_peer_with_the_token_reads_and_writes():

@@ -91,6 +91,10 @@ class Pod(RunningAgent):
     def card(self):
         return self.get("/api/v1/fleet/card").json()["engines"][0]
 
+    @property
+    def verdict(self):
+        return (self.get("/api/v1/check").json()["worst"] or {}).get("verdict")
+
     def journal(self, outcome):
         return [entry for entry in self.control["journal"] if entry["outcome"] == outcome]
 

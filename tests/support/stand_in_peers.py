@@ -17,8 +17,8 @@ from moescope.server.listening import Listener, answering
 from tests.support.fleet import TOKEN
 
 _ENGINE = EngineCard(
-    "test", "vllm", "shape", "checkpoint", "routers", running=True, conditions=[], tokens_per_second=1, in_force=[],
-    pending=False, unsteerable="", refusals={}, decisions=[],
+    "test", "vllm", "shape", "checkpoint", "routers", running=True, conditions=[], harmed=False,
+    tokens_per_second=1, in_force=[], pending=False, unsteerable="", refusals={}, decisions=[],
 )  # fmt: skip
 
 

@@ -110,7 +110,7 @@ class JournalEntry:
     model: str = field(default="", kw_only=True)  # Release 0.1.0 leaves the labels out of its answers.
     engine: str = field(default="", kw_only=True)
     action: str
-    source: str  # "manual", "automatic" or "config"
+    source: str  # "manual", "automatic", "config" or "peer"
     outcome: str
     text: str
     by: str = ""  # of a person's change

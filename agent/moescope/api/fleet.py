@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from moescope.api.control import MAX_WAIT_SECONDS, Author, Request
+from moescope.api.state import State
 from moescope.errors import MoescopeError
 from moescope.routing.actions import check_range
 
@@ -34,14 +35,18 @@ class EngineCard:
     routers: str  # their fingerprint
     running: bool
     conditions: list[str]  # that are a warning or critical, worst first
+    harmed: bool  # one of them says that it computes or routes wrongly
     tokens_per_second: float
     in_force: list[str]
     pending: bool  # a rank has yet to take up a change
     unsteerable: str  # why this agent can change nothing in it
     refusals: dict[str, str]  # why it cannot do an action
     decisions: list[float]  # their stamps
+    status: State = "learning"
+    check: str | None = None  # the latest verdict
     sound: bool = False  # others may take from it
     offers: dict[Item, Origin] = field(default_factory=dict)
+    inherited: list[Item] = field(default_factory=list)  # the items that have come from peers
     pinned: bool = False  # a person has pinned its baseline
 
 

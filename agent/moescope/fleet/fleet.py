@@ -10,14 +10,17 @@ from moescope.api.fleet import Card, Order, Survey
 from moescope.control.loop import ControlLoop
 from moescope.errors import MoescopeError
 from moescope.exchange.rank import EngineKey
+from moescope.fleet.heir import Heir
 from moescope.fleet.member import Member
 from moescope.fleet.peer import TIMEOUT_SECONDS
-from moescope.fleet.survey import survey
+from moescope.fleet.survey import name_of, survey
+from moescope.fleet.targets import listed
 from moescope.fleet.waves import Waves
 from moescope.monitor.engine import Engine
 from moescope.settings.live import LiveSettings
 
 _REMEMBERED_COMMANDS = 8
+_NO_PEERS = "this agent knows no others; set `peers`, or leave out --all"
 _NO_TOKEN = "`peers` is set, but peers need a shared token; give each the same `token` or `token_file`"
 
 
@@ -27,40 +30,59 @@ class Fleet:
     def __init__(self, control: ControlLoop, settings: LiveSettings, url: str, local_token: str) -> None:
         self._control, self._settings, self._url, self._local_token = control, settings, url, local_token
         self._id = secrets.token_hex(8)
-        self._members: dict[EngineKey, Member] = {}
+        self._heirs: dict[EngineKey, Heir] = {}
         self._commands: deque[Waves] = deque()
 
     @property
-    def note(self) -> str:
-        """It is no problem, since a pod's Secret may come later than its settings."""
-        return _NO_TOKEN if self._settings().peers and not self._settings.token else ""
+    def heirs(self) -> list[Heir]:
+        return [self.heir(engine) for engine in self._control.monitor.engines]
 
-    def of(self, engine: Engine) -> Member:
-        if engine.key not in self._members:
-            self._members[engine.key] = Member(engine, self._control)
-        member = self._members[engine.key]
-        member.engine = engine
-        return member
+    @property
+    def notes(self) -> list[str]:
+        """These are no problems: a pod's Secret may come later than its settings, and a first pod has no peers."""
+        if self._lacks_token:
+            return [_NO_TOKEN]
+        lone = [heir.findings for heir in self._heirs.values() if heir.findings and not heir.asked["answered"]]
+        failures = {name_of(url): why for findings in lone for url, why in findings.failures.items()}
+        return [f"No peer has answered yet; {listed(failures)}."] if failures else []
+
+    def heir(self, engine: Engine) -> Heir:
+        if engine.key not in self._heirs:
+            self._heirs[engine.key] = Heir(Member(engine, self._control), self._control, self._id)
+        heir = self._heirs[engine.key]
+        heir.member.engine = engine
+        return heir
+
+    def member(self, engine: Engine) -> Member:
+        return self.heir(engine).member
 
     def tick(self, now: float) -> None:
-        self._members = {engine.key: self.of(engine) for engine in self._control.monitor.engines}
-        for member in self._members.values():
-            member.tick(now)
+        self._heirs = {heir.member.engine.key: heir for heir in self.heirs}
+        for heir in self._heirs.values():
+            heir.member.tick(now)
+            heir.tick(now, self._settings().peers, self._settings.token)
 
     def card(self) -> Card:
-        engines = [self.of(engine).card() for engine in self._control.monitor.engines]
-        return Card(self._id, socket.gethostname(), self._control.frozen_by_hand, engines)
+        others: dict[str, list[str]] = {}
+        for heir in self._heirs.values():
+            others |= heir.others
+        engines = [heir.card() for heir in self.heirs]
+        return Card(self._id, socket.gethostname(), self._control.frozen_by_hand, engines, others)
+
+    @property
+    def _lacks_token(self) -> bool:
+        return bool(self._settings().peers and not self._settings.token)
 
     def survey(self) -> Survey:
         """It waits for every peer, so hold no lock."""
-        if self.note:
-            raise MoescopeError(self.note)
+        if self._lacks_token:
+            raise MoescopeError(_NO_TOKEN)
         return survey(self._settings().peers, self._settings.token or self._local_token, self._url)
 
     def start(self, order: Order) -> Waves:
         settings, token = self._settings(), self._settings.token
         if not (settings.peers and token):
-            raise MoescopeError(self.note or "this agent knows no others; set `peers`, or leave out --all")
+            raise MoescopeError(_NO_TOKEN if settings.peers else _NO_PEERS)
         self._commands.append(
             waves := Waves(order, settings.peers, token, settings.controller.lease_seconds, self._url)
         )
@@ -80,5 +102,5 @@ class Fleet:
             waves.cancel("the agent that carried it out was stopped", TIMEOUT_SECONDS)
 
     def close(self) -> None:
-        for member in self._members.values():
-            member.undo_trial("the agent stopped")
+        for heir in self._heirs.values():
+            heir.member.undo_trial("the agent stopped")

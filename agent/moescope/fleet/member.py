@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from moescope.api.control import Request
-from moescope.api.fleet import Decision, EngineCard, TrialOrder
+from moescope.api.fleet import ABOUT_SPEED, Decision, EngineCard, TrialOrder
 from moescope.control import status
 from moescope.control.loop import ControlLoop, EngineLoop
 from moescope.errors import MoescopeError
@@ -18,7 +18,11 @@ from moescope.fleet.decisions import DecisionLog, overrules, seconds_left
 from moescope.fleet.trial import Trial
 from moescope.fleet.values import change_from
 from moescope.monitor.engine import Engine
+from moescope.monitor.status import engine_status
 from moescope.routing.actions import ACTIONS, ROUTER_ACTIONS
+
+_USUAL_IF_FIXED = ("entropy_shift", "hot_expert", "expert_imbalance")  # Healthy models cross the fixed limits.
+_CHECK_SECONDS = 30.0  # for which a pod that has traffic may lack the fleet's changes, waiting for its first check
 
 log = logging.getLogger("moescope")
 
@@ -32,6 +36,7 @@ class Member:
         self._path = control.monitor.folder.agent / f"{address_of(*engine.key)}.decisions"
         self.log = DecisionLog.read(self._path)
         self._trial: Trial | None = None
+        self._unused_at = time.monotonic()  # when the engine had last had no token yet
 
     @property
     def loop(self) -> EngineLoop:
@@ -39,25 +44,32 @@ class Member:
 
     def card(self) -> EngineCard:
         engine, model, reconciler = self.engine, self.engine.model, self.loop.reconciler
+        conditions = [verdict.condition for verdict in engine.health.verdicts if verdict.severity != "info"]
+        harmless = ABOUT_SPEED + _USUAL_IF_FIXED * (reconciler.settings().profile == "fixed")
         return EngineCard(
             *engine.labels,
             shape=hashlib.sha256(ascii((model.layers, model.experts, model.top_k)).encode()).hexdigest()[:12],
             checkpoint=model.fingerprint,
             routers=model.router_fingerprint,
             running=not engine.stale,
-            conditions=[each.condition for each in engine.health.verdicts if each.severity != "info"],
+            conditions=conditions,
+            harmed=any(condition not in harmless for condition in conditions),
             tokens_per_second=float(np.nansum(engine.tokens_per_second)),
             in_force=[change.text for change in status.in_force(reconciler)],
             pending=reconciler.pending,
             unsteerable=reconciler.channel.unreachable,
             refusals={action: why for action in ACTIONS if (why := reconciler.channel.refusal(action))},
             decisions=self.log.stamps,
+            status=engine_status(engine),
+            check=engine.health.check.verdict if engine.health.check else None,
         )
 
     def tick(self, now: float) -> None:
         if self._trial:
             self._trial.tick(now)
-        if self.log.waiting and self._is_ready():
+        if not self.engine.health.fed:
+            self._unused_at = now
+        if self.log.waiting and self._is_ready(now):
             self._apply_waiting()
             self._save()
 
@@ -107,8 +119,10 @@ class Member:
         trial = self._trial
         return trial is not None and trial.order.id == decision.trial and trial.keep(seconds_left(decision))
 
-    def _is_ready(self) -> bool:
-        return not self.loop.reconciler.channel.unreachable
+    def _is_ready(self, now: float) -> bool:
+        """The first check comes first, since one under steering cannot be compared with the reference."""
+        unchecked = self.loop.checker.first_is_due and now - self._unused_at < _CHECK_SECONDS
+        return not (unchecked or self.loop.reconciler.channel.unreachable)
 
     def _apply_waiting(self) -> None:
         reconciler, model = self.loop.reconciler, self.engine.model

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any, TypeVar, cast
 from urllib.parse import urlencode
 
@@ -73,20 +74,25 @@ class Peer:
         return answer.status, answer.data
 
 
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """A pool's threads would keep the process from ending while a peer trickles its answer."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="peer", daemon=True).start()
+    return future
+
+
 def ask_each(
     targets: Iterable[K], ask: Callable[[K], T], seconds: float = TIMEOUT_SECONDS
 ) -> tuple[dict[K, T], dict[K, str]]:
     """Asks all at once, and returns within `seconds`: the answers, and why the others gave none."""
-    futures = {target: Future[T]() for target in targets}
-
-    def run(target: K) -> None:
-        try:
-            futures[target].set_result(ask(target))
-        except Exception as error:
-            futures[target].set_exception(error)
-
-    for target in futures:  # A pool's threads would keep the process from ending while a peer trickles its answer.
-        threading.Thread(target=run, args=(target,), name="peer", daemon=True).start()
+    futures = {target: in_background(partial(ask, target)) for target in targets}
     done = wait(futures.values(), seconds).done
     answers, failures = {}, {}
     for target, future in futures.items():

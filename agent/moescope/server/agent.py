@@ -15,7 +15,9 @@ from moescope.collectors.conditions import ConditionsCollector
 from moescope.collectors.control import ControlCollector
 from moescope.collectors.engine import EngineCollector
 from moescope.collectors.gpu import GpuCollector
+from moescope.collectors.peers import PeersCollector
 from moescope.collectors.process import ProcessCollector
+from moescope.collectors.ranks import RankCollector
 from moescope.collectors.routing import RoutingCollector
 from moescope.collectors.scrape import Scrape
 from moescope.control.loop import ControlLoop
@@ -54,10 +56,12 @@ class Agent:
             [
                 RoutingCollector(self.monitor),
                 EngineCollector(self.monitor),
+                RankCollector(self.monitor),
                 ConditionsCollector(self.monitor),
                 CheckCollector(self.control),
                 CacheCollector(self.monitor),
                 ControlCollector(self.control),
+                PeersCollector(self.fleet),
                 self.gpus,
                 ProcessCollector(self.monitor),
                 AgentCollector(settings, lambda: list(self._faults.values())),

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import time
 from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
 from moescope.api.fleet import Card, Decisions, Order, Progress, Survey, TrialOrder, TrialStatus
 from moescope.errors import printable
 from moescope.fleet.decisions import on_our_clock
+from moescope.formats import load_document
+from moescope.formats.check import dump_check
 from moescope.server.agent import Agent
 from moescope.server.bodies import as_json
+from moescope.server.views import json_response
 
 DecisionsBody = Annotated[Decisions, as_json(Decisions)]
 OrderBody = Annotated[Order, as_json(Order)]
@@ -33,29 +37,45 @@ def router(agent: Agent) -> APIRouter:
         """The card of this agent and of every peer. It asks them all, and so needs the token."""
         return fleet.survey()
 
+    @routes.get("/reference", response_class=Response)
+    def reference(model: str | None = None, engine: str | None = None) -> Response:
+        """The reference check, as a file, while this engine is sound."""
+        with monitor.lock:
+            check = fleet.heir(monitor.find(model, engine)).offered_reference()
+        dump_check(file := io.BytesIO(), check)
+        return Response(file.getvalue(), media_type="application/octet-stream")
+
+    @routes.get("/baseline")
+    def baseline(model: str | None = None, engine: str | None = None) -> Response:
+        """The baseline, as a load file, while this engine is sound."""
+        with monitor.lock:
+            found = monitor.find(model, engine)
+            offered = fleet.heir(found).offered_baseline()
+        return json_response(load_document(offered.origin or found.model, offered.tally))
+
     @routes.get("/decisions")
     def decisions(model: str | None = None, engine: str | None = None) -> Decisions:
         """What `rebalance --all` has set for this model, and still holds."""
         with monitor.lock:
-            return Decisions(time.time(), fleet.of(monitor.find(model, engine)).log.decisions)
+            return Decisions(time.time(), fleet.member(monitor.find(model, engine)).log.decisions)
 
     @routes.post("/decisions")
     def decide(sent: DecisionsBody, model: str | None = None, engine: str | None = None) -> None:
         """Carries out the decisions that are news, and hands them on to peers that ask."""
         with monitor.lock:
-            fleet.of(monitor.find(model, engine)).take(on_our_clock(sent), from_command=True)
+            fleet.member(monitor.find(model, engine)).take(on_our_clock(sent), from_command=True)
 
     @routes.put("/trial")
     def start_trial(order: TrialBody, model: str | None = None, engine: str | None = None) -> TrialStatus:
         """Tries changes in this pod, on a lease."""
         with monitor.lock:
-            return fleet.of(monitor.find(model, engine)).start_trial(order).status()
+            return fleet.member(monitor.find(model, engine)).start_trial(order).status()
 
     @routes.post("/trial/{id}")
     def renew_trial(id: str, model: str | None = None, engine: str | None = None) -> TrialStatus:
         """Renews the lease, and says how the changes are doing."""
         with monitor.lock:
-            trial = fleet.of(monitor.find(model, engine)).trial(id)
+            trial = fleet.member(monitor.find(model, engine)).trial(id)
             trial.renew()
             return trial.status()
 
@@ -63,7 +83,7 @@ def router(agent: Agent) -> APIRouter:
     def undo_trial(id: str, why: str = "it was undone", model: str | None = None, engine: str | None = None) -> None:
         """Ends the changes, if they are on trial here."""
         with monitor.lock:
-            fleet.of(monitor.find(model, engine)).undo_trial(printable(why), id)
+            fleet.member(monitor.find(model, engine)).undo_trial(printable(why), id)
 
     @routes.post("/commands")
     def start(order: OrderBody) -> Progress:

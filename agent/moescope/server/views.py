@@ -49,7 +49,7 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
                 profile=settings.profile,
                 window_seconds=settings.window_seconds,
                 problems=agent.problems,
-                notes=list(monitor.notes),
+                notes=[*monitor.notes, *agent.fleet.notes],
                 demo=fault.model_dump() if fault else None,
                 engines=[_engine(found, agent.control) for found in engines],
                 status=agent_status(engines),

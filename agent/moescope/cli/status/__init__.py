@@ -27,6 +27,7 @@ def command(
     model: ModelLabel = None,
     engine: EngineLabel = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it current, until Ctrl-C.")] = False,
+    everywhere: Annotated[bool, typer.Option("--all", help="List this agent and its peers, worst first.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the agent's own answer.")] = False,
     fail_on: Annotated[
         Severity | None,
@@ -36,12 +37,23 @@ def command(
     """Show the live page's contents in the terminal."""
     if watch and fail_on:
         raise MoescopeError("--watch never ends by itself, so it cannot go with --fail-on")
-    connect = partial(Client.find, dir, url, model, engine)
-    if as_json:
-        print(json.dumps(connect().call("GET", "status", dict)))
+    if watch and everywhere:
+        raise MoescopeError("--watch would ask every pod each second, so it cannot go with --all")
+    if everywhere:
+        from moescope.cli.fleet import find_fleet
+        from moescope.cli.status import fleet
+
+        pods = fleet.worst_first(find_fleet(dir, url).survey(), model, engine)
+        print(json.dumps({"pods": [vars(pod) for pod in pods]}) if as_json else "\n".join(fleet.lines(pods)))
+        failed = fleet.failures(pods, fail_on) if fail_on else []
     else:
-        _show(connect, watch)
-    if fail_on and (failed := _failures(connect().call("GET", "status", Status), fail_on)):
+        connect = partial(Client.find, dir, url, model, engine)
+        if as_json:
+            print(json.dumps(connect().call("GET", "status", dict)))
+        else:
+            _show(connect, watch)
+        failed = _failures(connect().call("GET", "status", Status), fail_on) if fail_on else []
+    if failed:
         typer.echo(f"Failed on {', '.join(failed)}", err=True)
         raise typer.Exit(1)
 

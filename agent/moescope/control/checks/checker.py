@@ -40,6 +40,8 @@ class Checker:
     def __init__(self, engine: Engine, monitor: Monitor) -> None:
         self.engine = engine  # A restart on other weights replaces it.
         self.rounds: Counter[str] = Counter()  # by the worst verdict, or "failed"
+        self.acceptances = 0  # by a person, of the model as it is
+        self.held = False  # no round starts, since a peer may be about to give a reference
         self._monitor = monitor
         self._store = ReferenceStore(monitor.state_dir, engine.key)
         self._references: References | None = None  # read when the first check needs it
@@ -50,9 +52,19 @@ class Checker:
         self._tuning = ""  # the steering under which they ran
         self._judged: tuple[Signs, float] | None = None  # of the reports, and when their round began
         self._running: _Running | None = None
-        self._asked = False
+        self._asked = self._cannot_run = False
         self._unresponsive_since: dict[frozenset[str], float] = {}  # of the ranks that were last tried
         self._problem = self._remedy = self._store_problem = ""
+
+    @property
+    def reference(self) -> Check | None:
+        """The one in use, unless it has failed the list itself."""
+        return None if self._references is None or self._references.doubted else self._references.plain
+
+    @property
+    def first_is_due(self) -> bool:
+        """No check has been judged against the present reference, and one is to come."""
+        return self._monitor.settings().check.enabled and not (self._judged or (self._problem and self._cannot_run))
 
     def ask(self) -> None:
         """Starts a round now, or after the one that is running. Raises MoescopeError if none can run."""
@@ -73,8 +85,14 @@ class Checker:
 
     def accept(self) -> None:
         """Takes the model as it is for the reference. One that is not finite is found again by the next check."""
-        self._references, self._running = References(None if self._tuning else self._worst_check()), None
-        self._save(self._references.plain)
+        self.acceptances += 1
+        self.adopt(None if self._tuning else self._worst_check())
+
+    def adopt(self, reference: Check | None) -> None:
+        """Drops every verdict, and checks again against this reference."""
+        self._asked = self._asked or (self._running is not None and self._running.asked)
+        self._references, self._running = References(reference), None
+        self._save(reference)
         self._reports, self._unsteered, self._judged = {}, {}, None
         self._timing.forget()
         self.tick(self.engine.now)
@@ -141,6 +159,8 @@ class Checker:
             if not settings.check.enabled:
                 self._drop_reports_of_other_ranks()
             return
+        if self.held:
+            return
         asked, self._asked = self._asked, False
         if self._references is None or (self._references.pinned and not settings.check.reference):
             self._references = self._load()
@@ -185,7 +205,8 @@ class Checker:
 
     def _note(self, error: BaseException) -> None:
         problem = str(error) if isinstance(error, MoescopeError) else f"{type(error).__name__}: {error}"
-        if not isinstance(error, NotReady):
+        self._cannot_run = not isinstance(error, NotReady)
+        if self._cannot_run:
             self._drop_reports_of_other_ranks()
             if problem != self._problem and self.engine.latest.identity.kind in SERVERS:
                 trace = None if isinstance(error, MoescopeError) else error
