@@ -19,7 +19,16 @@ from tests.support.planners import TRACES, changing_loads, mixed_traffic, sglang
 DATA = os.environ.get("MOESCOPE_TEST_DATA")
 # A topology is devices, slots and nodes.
 LARGE = tuple((devices, 288, nodes) for nodes in (1, 4) for devices in (32, 72, 144))
-LARGE_OTHERS = ((8, 256, 1), (128, 256, 1), (288, 288, 1), (64, 320, 1), (256, 512, 1), (16, 288, 2), (64, 320, 8))
+LARGE_OTHERS = (
+    (2, 256, 1),
+    (8, 256, 1),
+    (128, 256, 1),
+    (288, 288, 1),
+    (64, 320, 1),
+    (256, 512, 1),
+    (16, 288, 2),
+    (64, 320, 8),
+)
 SMALL = {"Granite": ((8, 32, 1), (8, 40, 1)), "ESFT-lite": ((8, 64, 1), (8, 72, 1))}
 SMALL_OTHERS = {
     "Granite": ((4, 32, 1), (16, 32, 1), (16, 48, 1), (40, 40, 1), (8, 40, 2), (16, 48, 4)),
@@ -128,12 +137,15 @@ def compare(title, cases, planners):
 
 
 def worst(planners):
-    heading("Our least lead over the better engine", "Traffic", "Topologies", "From scratch", "After a change")
+    columns = "Traffic", "Topologies", "From scratch", "After a change", "Most CPU ms"
+    heading("Our least lead over the better engine", *columns)
     for name, traffic, topologies in worst_cases():
         results = [[measure(planner, *traffic, *topology) for planner in planners] for topology in topologies]
         scores = np.array([[(result.fresh, result.revised.after) for result in each] for each in results])
         leads = (scores[:, 0] - scores[:, 1:].max(axis=1)).T
-        row(name, str(len(topologies)), *(f"{lead.min():+.4f} at {topologies[lead.argmin()]}" for lead in leads))
+        least = (f"{lead.min():+.4f} at {topologies[lead.argmin()]}" for lead in leads)
+        slowest = max(max(ours.fresh_ms, ours.revised_ms) for ours, *_ in results)
+        row(name, str(len(topologies)), *least, f"{slowest:.0f}")
 
 
 def main():

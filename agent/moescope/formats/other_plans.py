@@ -36,7 +36,7 @@ def read_ascend(path: Path) -> tuple[list[list[int]], int]:
     """vLLM Ascend's expert map. Like the engine, this goes by the order of layers and devices, not by their ids."""
     text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     within("values", text.count(b",") + 1, _MAX_VALUES)
-    layers = msgspec.json.decode(text, type=_ExpertMap).layer_list
+    layers = msgspec.json.decode(text, type=_ExpertMap, strict=False).layer_list
     return _padded([[device.device_expert for device in layer.device_list] for layer in layers])
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from moescope.formats.load import Load
 from moescope.formats.trace import Trace
 from moescope.routing.steps import Array
 
-PARTS = 4  # of a trace's step. In smaller parts, the chance of single tokens hides which experts rise together.
-_SMALLEST_PART = 16  # tokens
+PARTS = 4  # of a trace's step, at most. More would take more memory and teach nothing new.
+_SMALLEST_PART = 64  # tokens. With fewer, the chance of single tokens hides which experts rise together.
 
 
 def length(recording: Load | Trace, step_tokens: int) -> int:
@@ -27,7 +29,7 @@ def series(recording: Load | Trace, step_tokens: int, stride: int = 1) -> Array:
         assert recording.passes is not None
         counts = recording.passes[::stride, None]
     else:
-        parts = PARTS if step_tokens % PARTS == 0 and step_tokens >= PARTS * _SMALLEST_PART else 1
+        parts = math.gcd(step_tokens, PARTS) if step_tokens >= PARTS * _SMALLEST_PART else 1
         kept, done = [], 0
         for batch in recording.steps(step_tokens // parts):
             step = (done + np.arange(len(batch))) // parts

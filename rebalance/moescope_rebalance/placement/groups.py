@@ -10,8 +10,6 @@ from moescope_rebalance.placement.packing import bin_loads, fill, greedy_peak, l
 from moescope_rebalance.placement.swaps import level, pack
 from moescope_rebalance.placement.topology import Topology
 
-TOLERANCE = 0.002  # how far the layers' summed peaks may stay above a fresh packing's before groups move
-
 
 def members(homes: Array, experts: int) -> Array:
     """The experts of each node. -> [L x nodes, E / nodes]"""
@@ -53,10 +51,11 @@ def fresh_homes(loads: Array, topology: Topology) -> Array:
     return np.where(better[:, None, None], levelled, packed)
 
 
-def revised_homes(loads: Array, topology: Topology, old: Array) -> tuple[Array, Array]:
+def revised_homes(loads: Array, topology: Topology, old: Array, tolerance: float) -> tuple[Array, Array]:
     """Homes near those of the placement `old` [L, D, s], and the device load [L] that is good enough for each layer.
 
-    Moving a group copies many experts, so only the layers that gain the most for each copy do it.
+    Moving a group copies many experts, so only the layers that gain the most for each copy do it, until the
+    layers' summed peaks are within `tolerance` of a fresh packing's.
     """
     packed = packed_homes(loads, topology)
     reference = expected_peak(loads, packed, topology)
@@ -71,7 +70,7 @@ def revised_homes(loads: Array, topology: Topology, old: Array) -> tuple[Array, 
     peaks = np.stack([_reachable_peak(loads, homes, topology) for homes in options])
     staying = np.take_along_axis(held[None], options, axis=3).sum(axis=(2, 3))
     choice, every = np.zeros(layers, np.int64), np.arange(layers)
-    while peaks[choice, every].sum() > reference.sum() * (1 + TOLERANCE):
+    while peaks[choice, every].sum() > reference.sum() * (1 + tolerance):
         worth = (peaks[choice, every] - peaks) / np.maximum(staying[choice, every] - staying, 1)
         if worth.max() <= 0:
             break

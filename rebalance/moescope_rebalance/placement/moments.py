@@ -8,7 +8,7 @@ import numpy as np
 
 from moescope.routing.steps import Array
 
-RISE = 3.0  # standard deviations: about how far above its mean the highest of a few hundred experts lies
+RISE = 4.0  # standard deviations. More helps where a device has many slots, and harms where it has one or two.
 FEW_SAMPLES = 24  # With this many, half of an expert's measured rise is believed.
 MIN_TRUST = 0.15  # of a covariance. Two samples can never prove one, but two kinds of traffic do have it.
 # Shares of a layer's routes on this grid multiply and add exactly in float64. So a covariance does not depend on the

@@ -12,7 +12,7 @@ from moescope.routing.steps import Array
 from moescope_rebalance.placement.moments import Moments
 from moescope_rebalance.placement.packing import lookup, tally
 
-MAX_ROUNDS = 64  # bounds the time. Only rows with few bins of many places get there, and gain next to nothing by then.
+ROUNDS_A_BIN = 12  # bounds the time. Only a few bins of many places get there, and gain next to nothing by then.
 MAX_RESTARTS = 32  # more gain nothing on traffic that the plan has not seen
 _RESTART_WORK = 1 << 22  # pairs of places, times restarts. Large problems have many good optima, and need none.
 _SHAKES = 2  # rounds of random swaps before a restart: enough to leave an optimum, and few enough to stay near it
@@ -87,7 +87,7 @@ def _descend(products: Array, bins: Array, held: Array | None = None, price: flo
     flat = bins.swapaxes(1, 2).reshape(len(bins), -1)
     twice = np.stack([2 * table[order][:, order] for table, order in zip(products, flat, strict=True)])
     twice[:, np.arange(count * size), np.arange(count * size)] = 0
-    for _ in range(MAX_ROUNDS):
+    for _ in range(ROUNDS_A_BIN * count):
         now, each = result[rows], np.arange(len(rows))[:, None, None]
         at = each, now.swapaxes(1, 2)
         # The cost [R, s, B, B] of having each place's item in each bin, beside the items that are there.
@@ -118,7 +118,8 @@ def _best_swaps(twice: Array, leaving: Array, least: Array) -> tuple[Array, Arra
     """
     rows, size, count, _ = leaving.shape
     twice = twice.reshape(rows, size, count, size, count)
-    gain = ((twice + leaving[:, :, :, None]).max(axis=1) + leaving.transpose(0, 3, 1, 2)).max(axis=2)
+    either = leaving[:, :, :, None].repeat(size, axis=3)  # With few bins, broadcasting takes several times as long.
+    gain = (np.add(either, twice, out=either).max(axis=1) + leaving.transpose(0, 3, 1, 2)).max(axis=2)
     row, ours, theirs = _matched(np.maximum(gain, gain.swapaxes(1, 2)) - least[:, None, None])
     gains = twice[row, :, ours, :, theirs] + leaving[row, :, ours, theirs, None] + leaving[row, None, :, theirs, ours]
     out, back = np.divmod(gains.reshape(len(row), size * size).argmax(axis=1), size)

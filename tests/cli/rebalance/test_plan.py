@@ -127,7 +127,7 @@ def test_before_is_the_starting_order_of_the_engine_but_gains_have_one_reference
     assert plain["before"] == plain["reference"] == sglang["reference"] == trtllm["reference"]
     assert sglang["gain"] - plain["gain"] == pytest.approx(sglang["after"] - plain["after"])
     output = run("before.json", "--devices", 4, "--slots", 40, "-o", "plan.yaml")
-    assert "against TensorRT-LLM's starting order" in output
+    assert "against the starting order of TensorRT-LLM" in output
     assert f"no spare slots ({plain['before']:.3f})" in output
 
 
@@ -197,7 +197,7 @@ def test_bad_arguments_name_the_fix(arguments, message):
         b"\x93NUMPY\x01",
         b'{"layer_list": []}',
         b'{"layer_list": [{"device_list": []}]}',
-        b'{"layer_list": [{"device_list": [{"device_expert": ["0"]}]}]}',
+        b'{"layer_list": [{"device_list": [{"device_expert": [0.5]}]}]}',
         b'{"layer_list": [{"device_list": [{"device_expert": [0',
         b'{"layer_list": [], "a":' + b"[" * 100_000,
     ],

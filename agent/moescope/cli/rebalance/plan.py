@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import math
 import shlex
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -17,14 +16,10 @@ from moescope.cli.paths import would_overwrite
 from moescope.cli.rebalance.options import AsJson, Experts, Groups, StepTokens, TakesTestFiles, Test
 from moescope.errors import MoescopeError, printable
 
-if TYPE_CHECKING:
-    from moescope_rebalance.placement.traffic import Trial
-
 Format = Literal["sglang", "vllm", "trtllm"]
 
 _BY_SUFFIX: dict[str, Format] = {".json": "sglang", ".npz": "vllm", ".yaml": "trtllm", ".yml": "trtllm"}
-_ENGINES: dict[Format | None, str] = {"sglang": "SGLang", "vllm": "vLLM", "trtllm": "TensorRT-LLM"}
-
+_ENGINES = {"sglang": "SGLang", "vllm": "vLLM", "trtllm": "TensorRT-LLM", None: "vLLM and SGLang"}
 
 app = new_app()
 
@@ -33,7 +28,7 @@ app = new_app()
 def command(
     loads: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[LOAD]...", help="Traces or load files, oldest first. By default, the live agent."),
+        typer.Argument(metavar="LOAD", help="Traces or load files, oldest first. By default, the live agent."),
     ] = None,
     test: Test = None,
     devices: Annotated[int | None, typer.Option(help="GPUs that share the experts. By default, as now.")] = None,
@@ -61,14 +56,13 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Plan which GPU holds which expert. It changes no output and nothing that runs: the engine loads the file."""
+    from moescope.cli.rebalance.figures import NOTHING_UNSEEN, Figures, samples
     from moescope.cli.rebalance.loads import check_files, from_agent, from_files, from_prometheus
     from moescope.formats.plans import Layout, read_plan, write_plan
     from moescope.routing.model import MAX_LAYERS
-    from moescope.routing.placement import Placement
     from moescope_rebalance.placement import plan
     from moescope_rebalance.placement.planner import most_varying_slots
     from moescope_rebalance.placement.traffic import Trial
-    from moescope_rebalance.placement.verdict import balance
 
     files = [*(loads or ()), *(test or ())]
     if sum(source is not None for source in (loads or None, prometheus, dir or url)) > 1:
@@ -104,9 +98,7 @@ def command(
         plan, devices=devices, slots=slots, nodes=nodes, groups=groups, current=before, fresh=fresh, engine=format
     )
     trial = Trial.of(planner, load.traffic, load.test)
-    # An engine's starting order gets worse with spare slots, so gains over it would not compare between slot counts.
-    reference = balance(before or Placement.in_order(len(layers), experts, devices), trial.scored)
-    placement = trial.seen.placement
+    figures, placement = Figures.of(trial, before), trial.seen.placement
     slots = placement.slots.shape[1]
 
     # Layers without load keep their rows, since an engine refuses a plan that lacks one.
@@ -121,9 +113,7 @@ def command(
 
     notes = list(load.notes)
     if trial.unseen is None:
-        notes.append(
-            "There is no unseen traffic to score on, and it will gain less. Give a trace, more files or --test."
-        )
+        notes.append(NOTHING_UNSEEN)
     if len(load.traffic) > 1 and slots > (most := most_varying_slots(len(layers))):
         notes.append(f"With more than {most:,} slots, the plan is made for the sum of the samples.")
     if groups % nodes:
@@ -132,58 +122,16 @@ def command(
         notes.append("SGLang reads this file only if its name ends in .json.")
     if as_json:
         shape = {"layers": layers, "experts": experts, "devices": devices, "slots": slots, "samples": len(load.traffic)}
-        typer.echo(json.dumps(shape | _figures(trial, reference) | {"notes": notes}))
+        typer.echo(json.dumps(shape | figures.document() | {"notes": notes}))
         return
-    routes = f"{load.traffic.steps().sum():,.0f} routes in {_samples(len(load.traffic))}"
+    routes = f"{load.traffic.steps().sum():,.0f} routes in {samples(len(load.traffic))}"
     lines = [
         f"{len(layers)} layers of {experts} experts, {routes}; {slots} slots on {devices} GPUs",
-        *_lines(
-            trial,
-            reference,
-            "the current placement" if old else f"{_ENGINES.get(format, 'vLLM and SGLang')}'s starting order",
-        ),
+        *figures.lines("the current placement" if old else f"the starting order of {_ENGINES[format]}"),
         *notes,
         f"Wrote {out}. {_how_to_load(format, out, slots - experts)}" if out else "Nothing was written: give --out.",
     ]
     typer.echo("\n".join(map(printable, lines)))
-
-
-def _figures(trial: Trial, reference: float) -> dict[str, object]:
-    seen, unseen, judged = trial.seen, trial.unseen, trial.judged
-    return {
-        "unseen_balancedness": unseen and unseen.after,
-        "unseen_before": unseen and unseen.before,
-        "unseen_samples": len(trial.scored) if unseen else 0,
-        "before": seen.before,
-        "after": seen.after,
-        "reference": reference,
-        "gain": judged.after - reference,
-        "saving": 1 - reference / judged.after,
-    } | {name: getattr(judged, name) for name in ("moves", "moved", "worthwhile", "objection")}
-
-
-def _lines(trial: Trial, reference: float, replaced: str) -> list[str]:
-    seen, judged = trial.seen, trial.judged
-    balance = [f"{seen.before:.3f} -> {seen.after:.3f} on the load that it was planned for"]
-    if trial.unseen:
-        balance.insert(
-            0, f"{judged.before:.3f} -> {judged.after:.3f} on {_samples(len(trial.scored))} of unseen traffic"
-        )
-    saving = 1 - reference / judged.after
-    gain = f"{abs(saving):.1%} {'more' if saving < 0 else 'less'} load on the busiest GPUs"
-    if not math.isclose(reference, judged.before):
-        gain += f" than with the experts in order and no spare slots ({reference:.3f})"
-    return [
-        f"Balancedness  {balance[0]}, against {replaced}",
-        *(f"              {line}" for line in balance[1:]),
-        f"Gain          {gain}",
-        f"Copies        {judged.moves:,} experts, {judged.moved:.1%} of the slots",
-        f"Not worth it: {judged.objection}." if judged.objection else "Worth applying.",
-    ]
-
-
-def _samples(count: int) -> str:
-    return f"{count:,} sample{'s' * (count != 1)}"
 
 
 def _how_to_load(format: Format | None, out: Path, spare: int) -> str:

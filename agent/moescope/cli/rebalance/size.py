@@ -43,7 +43,7 @@ app = new_app()
 
 @app.command(cls=TakesTestFiles)
 def command(
-    loads: Annotated[list[Path], typer.Argument(metavar="LOAD...", help="Traces or load files, oldest first.")],
+    loads: Annotated[list[Path], typer.Argument(metavar="LOAD", help="Traces or load files, oldest first.")],
     test: Test = None,
     devices: Annotated[str | None, typer.Option(metavar="LIST", help="Numbers of GPUs, such as 8,16,32.")] = None,
     spare: Annotated[str | None, typer.Option(metavar="LIST", help="Spare slots a layer, such as 0,32.")] = None,
@@ -55,6 +55,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Compare numbers of GPUs and of spare slots, each with one plan and with rebalancing, on unseen traffic."""
+    from moescope.cli.rebalance.figures import NOTHING_UNSEEN, samples
     from moescope.cli.rebalance.loads import check_files, from_files
     from moescope_rebalance.placement import sizing
 
@@ -70,7 +71,7 @@ def command(
     unseen = len(later)
     if not unseen:
         later = earlier
-        notes.append("There is no unseen traffic, so these figures flatter. Give a trace, more files or --test.")
+        notes.append(NOTHING_UNSEEN)
 
     expert_gib = expert_mib and expert_mib * _MIB / _GIB
     if expert_gib is None and load.parameters:
@@ -83,7 +84,7 @@ def command(
         if not as_json:
             typer.echo(printable(line))
 
-    scored = f"unseen traffic, in {unseen:,} sample{'s' * (unseen > 1)}" if unseen else "the load that was planned for"
+    scored = f"{samples(unseen)} of unseen traffic" if unseen else "the load that was planned for"
     say(f"{layers} layers of {experts} experts. Balancedness on {scored}:")
     say(_heading(_PLACEMENTS))
     placements, offloads = [], []
