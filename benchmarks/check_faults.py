@@ -4,15 +4,19 @@ import argparse
 
 import moescope
 from moescope.offline.pretrained import load_pretrained
-from tests.support.model_faults import KNOWN_FAULTS, NEW_FAULTS, ROUNDINGS, Damage
+from tests.support.model_faults import KNOWN_FAULTS, NEW_FAULTS, RANK_FAULTS, ROUNDINGS, Damage
 from tests.support.models import GRANITE
 
-FAULTS = {"known": ROUNDINGS | KNOWN_FAULTS, "new": {name: fault for name, (fault, _, _) in NEW_FAULTS.items()}}
+FAULTS = {
+    "known": ROUNDINGS | KNOWN_FAULTS,
+    "new": {name: fault for name, (fault, _, _) in NEW_FAULTS.items()},
+    "ranks": RANK_FAULTS,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sets", nargs="*", default=list(FAULTS), help="known, new or both")
+    parser.add_argument("sets", nargs="*", default=list(FAULTS), help="any of known, new and ranks")
     parser.add_argument("--dtype", default="float32")
     arguments = parser.parse_args()
     model, tokenizer = load_pretrained(GRANITE, arguments.dtype)

@@ -114,6 +114,26 @@ KNOWN_FAULTS = {
 }
 
 
+def _rank_zeroed(first, last, layers=None, rounding=False):
+    def fault(damage):
+        damage.experts(scaled(slice(first, last + 1), 0), layers, DOWN)
+        if rounding:
+            damage.activations_in_bfloat16()
+
+    where = "every layer" if layers is None else f"layer {layers[0]}"
+    return f"experts {first} to {last} zeroed in {where}" + ", in bfloat16" * rounding, fault
+
+
+# The rule for a whole rank's experts was developed on these.
+RANK_FAULTS = dict(
+    _rank_zeroed(*each)
+    for each in [
+        *((0, 7), (24, 31), (16, 31), (8, 15, None, True), (12, 15, None, True)),
+        *((0, 15, [10]), (8, 15, [15]), (16, 23, [5], True), (24, 31, [20], True)),
+    ]
+)
+
+
 def _attention(damage, layer, name, change):
     damage.edit(getattr(damage.layers[layer].self_attn, name).weight, change)
 
