@@ -69,10 +69,6 @@ class Fleet:
         engines = [heir.card() for heir in self.heirs]
         return Card(self._id, socket.gethostname(), self._control.frozen_by_hand, engines, others)
 
-    @property
-    def _lacks_token(self) -> bool:
-        return bool(self._settings().peers and not self._settings.token)
-
     def survey(self) -> Survey:
         """It waits for every peer, so hold no lock."""
         if self._lacks_token:
@@ -83,9 +79,8 @@ class Fleet:
         settings, token = self._settings(), self._settings.token
         if not (settings.peers and token):
             raise MoescopeError(_NO_TOKEN if settings.peers else _NO_PEERS)
-        self._commands.append(
-            waves := Waves(order, settings.peers, token, settings.controller.lease_seconds, self._url)
-        )
+        waves = Waves(order, settings.peers, token, settings.controller.lease_seconds, self._url)
+        self._commands.append(waves)
         if len(self._commands) > _REMEMBERED_COMMANDS:
             self._commands.popleft().cancel("too many later commands have come")
         return waves
@@ -104,3 +99,7 @@ class Fleet:
     def close(self) -> None:
         for heir in self._heirs.values():
             heir.member.undo_trial("the agent stopped")
+
+    @property
+    def _lacks_token(self) -> bool:
+        return bool(self._settings().peers and not self._settings.token)

@@ -40,7 +40,7 @@ class Trial:
         self._held = self._conditions()
         self._sent = False
         self._failure = self._judged_by = ""
-        self._moved = time.monotonic()  # when the job last did something other than wait for the engine
+        self._moved = time.monotonic()  # when the job reached its present state
         self._lease_ends = self._moved + order.lease_seconds
         self._job = Job(self._run)
 
@@ -59,8 +59,9 @@ class Trial:
         if now >= self._lease_ends:
             self.undo("`rebalance --all` was not heard from any more", "lapsed")
             return
+        state = self._job.state
         self._job.advance()
-        if self._job.state == "measuring":
+        if self._job.state != state:
             self._moved = now
         if failure := self._job.error or self._trouble():
             self.undo(failure)

@@ -23,8 +23,9 @@ from moescope.fleet.targets import Target, in_waves, listed, named, pods, steera
 _POLL_SECONDS = 0.5  # An agent's state changes no more often.
 _RENEWALS = 4  # per lease
 _RETURN_SECONDS = 5.0  # A busy engine reports its old tuning again within two seconds; an idle one not before it steps.
+_COMMAND_POLL_SECONDS = 0.1  # The command asks five times a second.
 _IDLE = "idle; it takes this up before its next step"
-_MISSED = "it takes this from its peers once it reaches them"
+_MISSED = "A missed pod of this model takes it from its peers, once it reaches them."
 
 T = TypeVar("T")
 
@@ -119,7 +120,7 @@ class Waves:
         until = time.time() + request.ttl if request.ttl else None
         kept = Decision(0, order.author, changes=first.changes, routers=sorted(tried), until=until, trial=self.id)
         self._trials = {}  # From here on there is no way back.
-        self._report(f"{what} is in force", self._decide(able, kept), idle)
+        self._report("in force", self._decide(able, kept), idle, f": {what}")
         self._lines += [f"It lapses after {request.ttl:g} s."] if request.ttl else []
 
     def _try_first(self, target: Target, order: TrialOrder) -> TrialStatus:
@@ -141,7 +142,7 @@ class Waves:
     def _await_command(self) -> None:
         since = time.monotonic()
         while self._heard < since or self._cancelled:
-            self._pause(_POLL_SECONDS / 5)
+            self._pause(_COMMAND_POLL_SECONDS)
 
     def _pause(self, seconds: float = _POLL_SECONDS) -> None:
         """Then renews the leases that are due, and asks the pods that have yet to pass."""
@@ -209,9 +210,9 @@ class Waves:
         self._lines += job.lines
         self._figures = job.figures
 
-    def _report(self, outcome: str, reached: list[Target], idle: Sequence[Target] = ()) -> None:
+    def _report(self, outcome: str, reached: list[Target], idle: Sequence[Target] = (), what: str = "") -> None:
         self._outcomes |= {target.name: _IDLE if target in idle else outcome for target in reached}
-        self._lines.append(f"{outcome[0].upper()}{outcome[1:]} in {pods(len(set(reached) - set(idle)))}.")
+        self._lines.append(f"{outcome.capitalize()} in {pods(len(set(reached) - set(idle)))}{what}.")
         if idle:
             self._complete = False
             names = named(target.name for target in idle)
@@ -221,7 +222,7 @@ class Waves:
         if reasons:
             self._complete = False
             self._outcomes |= {name: f"missed: {why}" for name, why in reasons.items()}
-            self._lines.append(f"Missed {pods(len(reasons))}: {listed(reasons)}. If it serves this model, {_MISSED}.")
+            self._lines.append(f"Missed {pods(len(reasons))}: {listed(reasons)}. {_MISSED}")
 
 
 def _is_pending(target: Target) -> bool:
