@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from moescope.health.baseline import Baseline
-from tests.support.fault_trials import FAULTS, LIMIT, trial
+from tests.support.fault_trials import LIMIT, faults_of, trial
 from tests.support.traffic import (
     Router,
     alarms,
@@ -43,8 +43,8 @@ def span(found, condition):
 @pytest.mark.parametrize("name", ["granite-code", "granite-english", "granite-chinese", "esft-lite-law"])
 def test_faults_in_real_traces(test_data, name, random):
     stream = read_trace(test_data / "traces" / f"{name}.npz")
-    for fault in FAULTS:
-        assert (outcome := trial(stream, fault, random)).passed, (fault, outcome)
+    for fault in faults_of(stream):
+        assert (outcome := trial(stream, fault, random, 256)).passed, (fault, outcome)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_faults_in_real_traces(test_data, name, random):
 )
 def test_faults_in_other_models_at_any_step_size(shape, block, random):
     stream = Router(*shape).traffic(6000)
-    for fault in FAULTS:
+    for fault in faults_of(stream):
         assert (outcome := trial(stream, fault, random, block)).passed, (fault, outcome)
 
 

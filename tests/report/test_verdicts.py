@@ -5,7 +5,7 @@ import pytest
 
 from moescope.formats import Routes, write_trace
 from tests.support.commands import moescope, refusal, reported
-from tests.support.traffic import Router, collapsed, heated, silenced, with_nan
+from tests.support.traffic import Router, collapsed, cycled, heated, read_trace, silenced, with_nan
 
 ROUTER = Router(6, 32, 4)
 HEALTHY = ROUTER.traffic(8192)
@@ -147,3 +147,52 @@ def test_bare_counts_give_only_what_they_support_and_a_collapse_still_shows(save
 def test_a_baseline_of_another_model_is_refused(saved):
     other = saved(Router(5, 32, 4).traffic(100), "other.npz")
     assert "other.npz: the baseline has 5 layers" in refusal("report", saved(HEALTHY), "--baseline", other)
+
+
+def test_a_collapse_half_way_through_a_short_real_trace_fails_the_gate(test_data, saved):
+    code = read_trace(test_data / "traces" / "granite-code.npz")[:3500]
+    run = saved(code[:1750] + collapsed(code[1750:], 10))
+    (held,) = reported(run)["conditions"]
+    assert (held["condition"], held["layers"]) == ("router_collapse", [10])
+    assert held["tokens"] == pytest.approx([1750, 3500], abs=64) and held["detected"] <= 1750 + 256
+    assert moescope("report", run, "--fail-on", "critical").status == 1
+
+
+@pytest.mark.parametrize("first_lasts", [1000, 30_000])
+def test_two_collapses_are_two_episodes(saved, first_lasts):
+    run = cycled(HEALTHY, 28_000)
+    run.ids[2048 : 2048 + first_lasts, 1] = run.ids[23_000:, 4] = range(4)
+    first, second = reported(saved(run))["conditions"]
+    assert (first["layers"], first["tokens"]) == ([1], pytest.approx([2048, min(2048 + first_lasts, 28_000)], abs=128))
+    assert (second["layers"], second["tokens"]) == ([4], pytest.approx([23_000, 28_000], abs=128))
+
+
+def test_nan_on_every_token_since_some_point_is_all_of_them(saved):
+    (held,) = reported(saved(HEALTHY[:2000] + with_nan(HEALTHY[:2000], 3)))["conditions"]
+    assert (held["value"], held["tokens"]) == (1, pytest.approx([2000, 4000], abs=64))
+
+
+def test_a_layer_that_stops_routing_gets_a_note(saved):
+    run = cycled(HEALTHY, 8192)
+    run.ids[3072:, 2] = -1
+    assert any("layer 2 after about token 3,072" in note for note in reported(saved(run))["notes"])
+
+
+def test_a_token_that_takes_one_expert_twice_is_an_invalid_route(saved):
+    run = cycled(HEALTHY, 8192)
+    run.ids[5000:, 3, 3] = run.ids[5000:, 3, 0]
+    assert faults(reported(saved(run))) == {"invalid_routes": [3]}
+
+
+def test_permuted_experts_in_a_real_trace_are_suspect_and_never_other_traffic(test_data, saved):
+    names = "faults/granite-healthy", "faults/granite-experts-permuted", "traces/granite-english"
+    healthy, permuted, english = (read_trace(test_data / f"{name}.npz") for name in names)
+    for arguments in (
+        (saved(healthy + permuted, "mid.npz"),),
+        (saved(english + permuted, "other.npz"),),
+        (test_data / f"{names[1]}.npz", "--baseline", test_data / f"{names[0]}.npz"),
+        (test_data / f"{names[1]}.npz", "--baseline", test_data / f"{names[2]}.npz"),
+    ):
+        report = reported(*arguments)
+        assert "model_suspect" in faults(report), arguments
+        assert not any("traffic has changed" in held["advice"] for held in report["conditions"])

@@ -50,6 +50,7 @@ KNOWN = {
     "loop": lambda: "All work and no play makes Jack a dull boy. " * 900,
     "repeated": lambda: " the" * 9000,
 }
+REPETITIVE = ("digits", "loop", "repeated")
 # These were kept aside until the rules were finished.
 UNSEEN = {
     language: lambda language=language: _translations(language) for language in ("de", "ru", "ja", "fr", "tr")

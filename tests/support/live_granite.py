@@ -54,3 +54,13 @@ class LiveGranite:
         yield
         for weight, original in zip(weights, originals, strict=True):
             weight.copy_(original)
+
+    @contextlib.contextmanager
+    def permuted(self):
+        """Every slot holds its neighbour's weights, as after a rebalance that went wrong."""
+        weights = [own.data for layer in self.model.layers for own in layer.block_sparse_moe.experts.parameters()]
+        for weight in weights:
+            weight.copy_(weight.roll(1, 0))
+        yield
+        for weight in weights:
+            weight.copy_(weight.roll(-1, 0))

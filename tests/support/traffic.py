@@ -26,11 +26,7 @@ class Stream:
         return Stream(self.ids[part], self.experts, entropy, inputs)
 
     def __add__(self, other):
-        ids, entropy, inputs = (
-            None if ours is None or theirs is None else np.concatenate([ours, theirs])
-            for ours, theirs in ((self.ids, other.ids), (self.entropy, other.entropy), (self.inputs, other.inputs))
-        )
-        return Stream(ids, self.experts, entropy, inputs)
+        return joined([self, other])
 
     @property
     def model(self):
@@ -68,6 +64,14 @@ class Stream:
                 sums.update(entropy=8 * np.nansum(sample, axis=0), entropy_weight=8.0 * finite)
                 sums.update(sampled=np.full(layers, len(sample)), nonfinite=len(sample) - finite)
             yield replace(blank, **sums)
+
+
+def joined(streams):
+    ids, entropy, inputs = (
+        None if any(part is None for part in parts) else np.concatenate(parts)
+        for parts in zip(*((stream.ids, stream.entropy, stream.inputs) for stream in streams), strict=True)
+    )
+    return Stream(ids, streams[0].experts, entropy, inputs)
 
 
 def from_logits(logits, top_k, inputs=None):

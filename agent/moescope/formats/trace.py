@@ -28,6 +28,7 @@ VERSION = 1  # A new optional array needs no new version, since readers skip the
 NO_LOSS = -1  # Not NaN, which is what a broken model gives.
 CHUNK_IDS = 1 << 18  # counted at once: few enough to stay in the CPU's cache
 _BATCH_CELLS = 1 << 20  # counts in a batch of steps
+_EARLIER_TOKENS = 8192  # Enough to know the common tokens.
 _DIGEST_BYTES = 32
 
 
@@ -57,6 +58,7 @@ class Trace:
     loss: Stored | None = None
     input_digest: bytes | None = None  # equal for traces of the same prompts, split into the same tokens
     notes: tuple[str, ...] = ()  # on what the reader left out
+    earlier: Trace | None = None  # of the same model; `steps` tells whether its tokens have kept their experts
 
     @property
     def tokens(self) -> int:
@@ -73,6 +75,9 @@ class Trace:
         # A power of two of steps, so that batches end where a reader's blocks of tokens do.
         batch = step << max((_BATCH_CELLS // (layers * self.model.experts)).bit_length() - 1, 0)
         counter = _Counter(self.model, step)
+        if self.earlier:
+            with self.earlier.routes() as routes:
+                counter.audit.sums(routes(min(self.earlier.tokens, _EARLIER_TOKENS)).ids, np.zeros(1, int))
         with self.routes() as routes:
             for start in range(0, self.tokens, batch):
                 yield counter.steps(routes, min(batch, self.tokens - start))
@@ -122,7 +127,7 @@ class _Counter:
         narrow = np.min_scalar_type(rows.max() + model.experts)
         self._bases = np.repeat(rows[:, :, None], model.top_k, axis=2).astype(narrow)
         self._bins = np.empty(self._bases.shape, np.intp)
-        self._audit = TraceAudit(model)
+        self.audit = TraceAudit(model)
 
     def steps(self, routes: Callable[[int], Routes], tokens: int) -> Steps:
         records = -(-tokens // self._step)
@@ -133,7 +138,7 @@ class _Counter:
             chunk = routes(min(self._chunk, tokens - done, self._step - into if into else tokens))
             routed = self._count(chunk.ids, sums["counts"][record:])
             starts = np.arange(0, len(chunk.ids), self._step)
-            for name, values in (_per_step(chunk, routed, starts) | self._audit.sums(chunk.ids, starts)).items():
+            for name, values in (_per_step(chunk, routed, starts) | self.audit.sums(chunk.ids, starts)).items():
                 if name not in sums:
                     sums[name] = np.zeros((records, *values.shape[1:]), values.dtype)
                 sums[name][record : record + len(starts)] += values

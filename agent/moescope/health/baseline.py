@@ -53,11 +53,10 @@ def remembered(old: Tally, new: Tally, memory_tokens: float) -> Tally:
     return summed(old, new, np.clip((memory_tokens - new.tokens) / np.maximum(old.tokens, 1), 0, 1))
 
 
-def summed(old: Tally, new: Tally, weight: Array | None = None) -> Tally:
+def summed(old: Tally, new: Tally, weight: Array | float = 1) -> Tally:
     """Of the fields that a reference needs. `weight` [L] applies to `old`."""
-    weight = np.ones(len(old.tokens)) if weight is None else weight
     sums = {name: getattr(old, name) * weight + getattr(new, name) for name in _SCALARS}
-    return replace(old, counts=old.counts * weight[:, None] + new.counts, **sums)
+    return replace(old, counts=old.counts * np.reshape(weight, (-1, 1)) + new.counts, **sums)
 
 
 def _shape(model: Model) -> str:

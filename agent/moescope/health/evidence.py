@@ -32,6 +32,7 @@ class Evidence:
     def __init__(self, layers: int, experts: int, window_tokens: int) -> None:
         self.bucket_tokens = window_tokens / BUCKETS
         self.tokens = 0.0  # that have gone by, in the layer that has had the most; positions are counted in these
+        self.alike = 0  # latest buckets that were all cut from one block
         self._layer_tokens = np.zeros(layers)
         self._blank = Tally.zeros(layers, experts)
         self._experts = slice(len(_SCALARS), len(_SCALARS) + experts)
@@ -61,6 +62,7 @@ class Evidence:
             self._open += rows
             return None
 
+        self.alike = int(filled.max() - (waiting.max() > 0))
         turn = (np.arange(BUCKETS) - self._oldest[:, None]) % BUCKETS  # in which each slot is overwritten
         overwritten, moved = turn < filled[:, None], np.flatnonzero(filled)
         left = self._weighted(overwritten & self._clean)
@@ -99,6 +101,11 @@ class Evidence:
         return np.asarray(
             sums[:, :, self._experts] / np.where(tokens > buckets * self.bucket_tokens - 1, tokens, np.nan)
         )
+
+    def lowest_rates(self, cells: Array) -> Array:
+        """The share of tokens that visit each of N experts, in its idlest bucket. cells [L, E] bool -> [N]"""
+        layers, experts = np.nonzero(cells)
+        return np.asarray(self._rows[layers, :, self._experts.start + experts].min(axis=1) / self.bucket_tokens)
 
     def history(self, layers: Array) -> tuple[Tally, Array]:
         """The buckets of these N layers, oldest first, as one tally of N x BUCKETS rows.

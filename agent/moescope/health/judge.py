@@ -11,7 +11,7 @@ from moescope.errors import MoescopeError
 from moescope.health.baseline import Baseline, remembered
 from moescope.health.evidence import BUCKETS, Evidence
 from moescope.health.latch import Latch
-from moescope.health.rules import BY_REFERENCE, BY_THEMSELVES, LIMITS
+from moescope.health.rules import BY_REFERENCE, BY_THEMSELVES, LIMITS, REPORTED_AS
 from moescope.health.rules.collapse import FEW_KINDS
 from moescope.health.rules.drift import load_drift
 from moescope.health.rules.spans import REFERENCE_BUCKETS, Spans
@@ -25,6 +25,7 @@ from moescope.settings.conditions import ConditionSettings, Profile
 
 ABSENT_WINDOWS = 32  # A layer that gets no token for this long is forgotten, with its verdicts.
 PREDECESSOR_WINDOWS = 32  # By then the baseline has seen enough healthy traffic to stand alone.
+_ORDER = {condition: place for place, condition in enumerate(CONDITIONS)}
 _COMPARE_BUCKETS = 2  # The rules that cost more run once in so many buckets.
 
 
@@ -43,12 +44,15 @@ class Judge:
         self.predecessor: Baseline | None = None  # of a checkpoint whose experts may be numbered otherwise
         self.drift = np.full(layers, np.nan)  # bits
         self.absent = np.zeros(layers)  # tokens of other layers since this one had any
+        self._silences = np.zeros((layers, model.experts))
         self._evidence = Evidence(layers, model.experts, settings.window_tokens)
         self._uncompared = np.zeros(layers)  # tokens since the costlier rules last ran
+        self._compared_at = 0.0  # the position then
+        self._steered_at = -np.inf  # and after the last steered block
         self._repeated_at = -np.inf  # the position at which most layers last had one token's routes only
         self._limits = LIMITS[profile]
         # The sequential rules run in both profiles, so that neither learns from a fault. A limit has the last word.
-        self._sequential = {name: Latch(name, model) for name in BY_THEMSELVES | BY_REFERENCE}
+        self._sequential = {name: Latch(REPORTED_AS.get(name, name), model) for name in BY_THEMSELVES | BY_REFERENCE}
         self._on_window = {name: Latch(name, model) for name in (*self._limits, "drift")}
         self._latches = self._sequential | self._on_window
 
@@ -99,11 +103,13 @@ class Judge:
         self._uncompared += block.tokens
         self.absent = (self.absent + min(block.tokens.max(), settings.window_tokens)) * (block.tokens == 0)
         healthy = self._evidence.add(block, clean=not (steered or suspect))
+        self._steered_at = self.tokens if steered else self._steered_at
         if healthy is None:
             return
         if healthy.tokens.any():
             self.baseline = self.baseline.learned(healthy, settings.baseline_tokens)
             self._recent = remembered(self._recent, healthy, settings.window_tokens)
+            self._silences = (self._silences + healthy.tokens[:, None]) * (healthy.counts == 0)
         if self.baseline.tally.tokens.min() > PREDECESSOR_WINDOWS * settings.window_tokens:
             self.predecessor = None
         if (gone := self.absent > ABSENT_WINDOWS * settings.window_tokens).any():
@@ -120,7 +126,7 @@ class Judge:
 
     def rebase(self, baseline: Baseline | None, predecessor: Baseline | None = None) -> None:
         """Takes another baseline, or starts anew, and judges the window again."""
-        self._recent = Tally.zeros(*self.window.counts.shape)
+        self._recent, self._silences = Tally.zeros(*self._silences.shape), np.zeros_like(self._silences)
         self.baseline, self.predecessor = baseline or Baseline(self._recent), predecessor
         everywhere = np.ones(len(self.model.layers), bool)
         for name in BY_REFERENCE:
@@ -128,6 +134,7 @@ class Judge:
             self._evidence.distrust(everywhere * self._sequential[name].held.any())
             self._sequential[name].clear(everywhere)
         self._on_window["drift"].clear(everywhere)
+        self._compared_at = -np.inf
         self._judge(compare=True)
 
     def _note_repetition(self, block: Tally) -> None:
@@ -137,10 +144,18 @@ class Judge:
             self._evidence.distrust(block.tokens > 0, int(block.tokens.max() / self._evidence.bucket_tokens) + 2)
 
     def _judge(self, *, compare: bool) -> None:
-        baseline = self._view(self.baseline.tally, REFERENCE_BUCKETS)
-        predecessor = self._view(self.predecessor.tally, REFERENCE_BUCKETS) if self.predecessor else None
-        usable = (self.tokens - self._repeated_at) / self._evidence.bucket_tokens
-        spans = Spans(self._evidence, self.model.top_k, self.settings, self._recent, baseline, predecessor, usable)
+        spans = Spans(
+            self._evidence,
+            self.model.top_k,
+            self.settings,
+            self._recent,
+            self._silences,
+            baseline=self._view(self.baseline.tally, REFERENCE_BUCKETS),
+            predecessor=self._view(self.predecessor.tally, REFERENCE_BUCKETS) if self.predecessor else None,
+            usable=(self.tokens - self._repeated_at) / self._evidence.bucket_tokens,
+            steered=self.tokens - self._steered_at < self.settings.window_tokens,
+            unseen=(self._compared_at, self.tokens),
+        )
         window = spans.latest(BUCKETS)
         self.window = window.tally
         # The tokens that end a fault may still hold some of it.
@@ -149,10 +164,10 @@ class Judge:
             self._sequential[name].see(rule.find(spans))
             self._sequential[name].follow(rule.level, self._evidence, self.settings.confirm_tokens)
         if compare:
-            self._judge_window(window, baseline)
+            self._judge_window(window, spans.baseline)
         faulty = {name: faulty[name] | latch.held | latch.seen for name, latch in self._sequential.items()}
         # These corrupt the input of other layers, so no layer learns while one holds.
-        spreads = any(faulty[name].any() for name in (*BY_THEMSELVES, "model_suspect"))
+        spreads = any(faulty[name].any() for name in (*BY_THEMSELVES, "model_suspect", "late_drift"))
         self._evidence.distrust(np.any(list(faulty.values()), axis=0) | (window.variety < FEW_KINDS) | spreads)
 
     def _judge_window(self, window: View, baseline: View) -> None:
@@ -168,22 +183,20 @@ class Judge:
         for latch in latches.values():
             if not latch.idle:
                 latch.settle(self._uncompared, settings.confirm_tokens, (start, self.tokens))
-        self._uncompared[:] = 0
+        self._uncompared[:], self._compared_at = 0, self.tokens
 
     def _reported(self) -> Iterator[tuple[Latch, Array]]:
         """Each condition that holds, with its layers. A fault's symptoms in its own layers are not listed again."""
         latches = self._latches
         broken = latches["router_collapse"].held | latches["nonfinite_logits"].held
-        for name in CONDITIONS:
-            layers, sequential = latches[name].held, name not in self._on_window
-            if sequential and name in (*BY_REFERENCE, "invalid_routes"):
-                layers = layers & ~broken
-            if name == "model_suspect":
-                layers = layers & ~broken.any()
-            if sequential and name == "expert_imbalance":
-                layers = layers & ~latches["hot_expert"].held
+        hidden: dict[str, Array] = dict.fromkeys((*BY_REFERENCE, "invalid_routes"), broken)
+        hidden["expert_imbalance"] = broken | latches["hot_expert"].held
+        hidden["model_suspect"] = np.full_like(broken, broken.any())
+        hidden["late_drift"] = np.full_like(broken, (broken | latches["model_suspect"].held).any())
+        for name, latch in sorted(latches.items(), key=lambda named: _ORDER[named[1].condition]):
+            layers = latch.held & ~hidden[name] if name in hidden and name not in self._limits else latch.held
             if layers.any():
-                yield latches[name], layers
+                yield latch, layers
 
     def _view(self, tally: Tally, buckets: int) -> View:
         return View.of(tally, self.model.top_k, buckets * self._evidence.bucket_tokens)

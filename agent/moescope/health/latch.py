@@ -111,7 +111,7 @@ class Latch:
             self.condition,
             severity,
             named,
-            experts,
+            experts if "{experts}" in text else (),
             facts["value"],
             facts["threshold"],
             f"{where}: {text.format(experts=numbers('expert', experts), **facts)}.",

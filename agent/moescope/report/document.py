@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from moescope.api.health import SEVERITIES
 from moescope.errors import MoescopeError, printable
 from moescope.formats import Recording, open_routing
 from moescope.formats.recording import blaming
+from moescope.formats.trace import Trace
 from moescope.health.baseline import Baseline
 from moescope.health.verdict import Verdict, numbers
 from moescope.report.compare import comparison, drift_of_the_model, rerouted_beyond_rounding
@@ -47,6 +48,8 @@ def report(
         with blaming(baseline):
             pinned = Baseline.of(other, run.model)
         before = pinned.tally
+        if isinstance(run, Trace) and isinstance(other, Trace) and not pinned.foreign_to(run.model):
+            run = replace(run, earlier=other)
     model = run.model
     if options.devices and options.devices > model.experts:
         raise MoescopeError(f"--devices is {options.devices}, but the model has only {model.experts} experts")
@@ -112,14 +115,14 @@ def report(
 
 def _with_the_models_own(episodes: list[Verdict], quality: Perplexity, compared: Document | None) -> list[Verdict]:
     """Adds the conditions that only a fixed input can show, and keeps the worst first."""
-    verdict, loss_compared = harm(quality), not quality.undecided
+    verdict, loss_compared = harm(quality), compared is not None and not quality.undecided
     if compared:
         if not (verdict or loss_compared):
             verdict = rerouted_beyond_rounding(compared)
         if drift := drift_of_the_model(compared, loss_compared=loss_compared):
             episodes = [*(held for held in episodes if held.condition != "drift"), drift]
-    if verdict:
-        episodes = [verdict, *(held for held in episodes if held.condition != verdict.condition)]
+    if verdict or loss_compared:  # The routes only stand in for the loss.
+        episodes = [*filter(None, [verdict]), *(held for held in episodes if held.condition != "model_suspect")]
     return sorted(episodes, key=lambda held: -SEVERITIES.index(held.severity))
 
 

@@ -20,6 +20,7 @@ from moescope.health.rules import (
     hot_expert,
     imbalance,
     impossible,
+    late_drift,
 )
 from moescope.health.rules.spans import Spans
 from moescope.health.rules.view import View
@@ -48,11 +49,13 @@ BY_THEMSELVES: dict[str, SequentialRule] = {
 }
 BY_REFERENCE: dict[str, SequentialRule] = {
     "model_suspect": damage,
+    "late_drift": late_drift,
     "entropy_shift": entropy,
     "dead_experts": dead_experts,
     "hot_expert": hot_expert,
     "expert_imbalance": imbalance,
 }
+REPORTED_AS = {"late_drift": "model_suspect"}  # Every other rule has the name of its condition.
 _ADAPTIVE: dict[str, LimitRule] = {
     "device_imbalance": devices.mean_device_imbalance,
     "cross_device_share": devices.cross_device_beyond_random,

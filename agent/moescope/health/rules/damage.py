@@ -22,9 +22,12 @@ NOISE = 4  # An agreement over N compared routes is taken to be uncertain by thi
 
 def find(spans: Spans) -> Iterator[Finding]:
     for _, now, usual in spans.comparisons:
-        (agreement, compared), (before, _) = _agreement(now), _agreement(usual)
+        agreement, compared = _agreement(now)
+        if not agreement < 1 - LOST_AGREEMENT:
+            continue
+        before, _ = _agreement(usual)
         limit = min(before, 1) * (1 - LOST_AGREEMENT) - NOISE / np.sqrt(max(compared, 1))
-        if agreement < limit and before >= 0:
+        if agreement < limit:
             yield Finding(
                 _judged_layers(now),
                 np.full(len(now.enough), agreement),

@@ -10,6 +10,7 @@ from moescope.health.evidence import BUCKETS
 from moescope.health.rules import across_layers
 from moescope.health.rules.spans import Spans
 from moescope.health.rules.view import (
+    SMALL_VOCABULARY,
     USUAL_VARIETY,
     View,
     explained_by_input,
@@ -34,11 +35,11 @@ GOOD_FIT = 0.1  # A CV squared well below the 0.15 that active experts show if r
 
 def find(spans: Spans) -> Iterator[Finding | None]:
     for _, now, usual in spans.comparisons:
-        yield _silent(now, usual, spans.settings)
+        yield _silent(now, usual, spans)
         yield across_layers.starved(now, usual, spans.settings)
-    for length in spans.lengths[:-1]:
-        yield _silent(spans.latest(length), spans.just_before(length), spans.settings, CLOSE_DOUBT)
-    if spans.predecessor and spans.usable >= BUCKETS:
+    for length in set(spans.lengths) - {BUCKETS}:
+        yield _silent(spans.latest(length), spans.just_before(length), spans, CLOSE_DOUBT)
+    if spans.predecessor and BUCKETS in spans.lengths:
         yield _more_silent(spans.latest(BUCKETS), spans.predecessor, spans.settings)
         yield across_layers.starved_beside(spans.latest(BUCKETS), spans.predecessor, spans.settings)
 
@@ -47,14 +48,17 @@ def level(tokens: View, experts: Array) -> Array:
     return load_on(tokens, experts)
 
 
-def _silent(now: View, usual: View, settings: ConditionSettings, doubt: float = 1) -> Finding | None:
+def _silent(now: View, usual: View, spans: Spans, doubt: float = 1) -> Finding | None:
     """Sums how surprising it is, in nats, that experts have no route, given their rates in the reference.
 
     A count is taken as negative binomial, with the dispersion that the losses of the active experts show.
     """
-    counts = now.tally.counts
+    counts, settings = now.tally.counts, spans.settings
     expected = usual.rates * now.only(now.tally.tokens).astype(np.float32)[:, None]
     silent = (counts == 0) & (expected > MIN_EXPECTED)
+    varied = now.variety >= np.maximum(USUAL_VARIETY * usual.variety, SMALL_VOCABULARY)
+    # Once a loop has partly been learned, its active experts fit well, and only its silent ones seem out of place.
+    silent &= varied[:, None] | (usual.rates * spans.silences <= MIN_EXPECTED)
     rows, columns = np.divmod(np.flatnonzero(silent), counts.shape[1])
     mean = expected[rows, columns]
     dispersion = MIN_DISPERSION + 1 / usual.tally.counts[rows, columns]
@@ -66,7 +70,6 @@ def _silent(now: View, usual: View, settings: ConditionSettings, doubt: float = 
     chance = (1 + ratio(now.tally.tokens, usual.tally.tokens)).astype(np.float32)
     from_traffic = raised_to_upper_quartile(_dispersion_of_losses(counts, expected, chance))
     dispersion = dispersion + settings.contrast / 2 * from_traffic[rows]
-    varied = now.variety >= np.maximum(USUAL_VARIETY * usual.variety, settings.min_variety)
     repeats = max(quantile(_repeats(counts, expected, chance, varied), 0.5), 1)
     surprise = np.minimum(np.log1p(dispersion * mean) / dispersion, mean / repeats)
     # Some of many experts are silent by chance, so the log of the number of ways to pick that many is subtracted.

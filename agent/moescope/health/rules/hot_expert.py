@@ -30,13 +30,14 @@ SCARCITY = 2  # With L layers, traffic counts 1 + this / L^2 times, since few la
 
 
 def find(spans: Spans) -> Iterator[Finding | None]:
-    if spans.latest(BUCKETS).rates.shape[1] < 2:
+    if spans.baseline.rates.shape[1] < 2:
         return
     for length, now, usual in spans.comparisons:
         if (now.rates > _limit(usual.rates, length, spans.settings)).any():
             yield _above_reference(spans, length, usual)
         yield across_layers.hot(now, usual, spans.settings)
-    yield from _sudden(spans)
+    if min(spans.lengths, default=BUCKETS) < BUCKETS:
+        yield from _sudden(spans)
 
 
 def level(tokens: View, experts: Array) -> Array:
@@ -60,11 +61,15 @@ def _above_reference(spans: Spans, length: int, usual: View) -> Finding | None:
 
 def _sudden(spans: Spans) -> Iterator[Finding]:
     """The expert jumped at a moment when no other did, and has stayed up. This holds however the traffic goes on."""
-    settings, rates = spans.settings, spans.evidence.pieces(PIECE, BUCKETS // PIECE)
+    settings, now = spans.settings, spans.latest(spans.shortest)
+    busy = now.rates > _limit(np.zeros(1), REQUEST, settings)
+    if not (now.rates[busy] > _limit(spans.evidence.lowest_rates(busy), REQUEST, settings)).any():
+        return
+    rates = spans.evidence.pieces(PIECE, BUCKETS // PIECE)
     least = np.minimum.accumulate(rates[::-1], axis=0)[::-1]
     chance = CHANCE_JUMP / np.sqrt(2 * PIECE * spans.evidence.bucket_tokens)
     # The jump lies within the piece before `first`, and two more before that show how things were.
-    for first in range(3, len(rates) + 1 - spans.lengths[0] // PIECE):
+    for first in range(3, len(rates) + 1 - spans.shortest // PIECE):
         before, length = rates[first - 3 : first - 1].mean(axis=0), min((len(rates) - first) * PIECE, REQUEST)
         if not (least[first] > _limit(before, length, settings)).any():
             continue
@@ -73,7 +78,7 @@ def _sudden(spans: Spans) -> Iterator[Finding]:
         leaders = _leaders(lasting)
         by_traffic = np.maximum(_by_traffic(jumps, leaders) - chance, 0)
         strength = lasting[leaders] / (MIN_LEAD + settings.contrast * by_traffic)
-        strength = np.where(spans.latest(spans.lengths[0]).variety < settings.min_variety, 0, strength)
+        strength = np.where(now.variety < settings.min_variety, 0, strength)
         yield _finding(leaders, rates[first:].mean(axis=0)[leaders], before[leaders], strength, length, settings)
 
 

@@ -29,7 +29,7 @@ def _narrowed(now: View, usual: View, settings: ConditionSettings) -> Finding | 
     lost = 1 - ratio(now.spread, usual.spread)
     if not (lost > settings.imbalance_loss).any():
         return None
-    alone = lost > settings.imbalance_loss + settings.contrast * quantile(np.abs(lost), 0.5)
+    alone = lost > settings.imbalance_loss + settings.contrast * quantile(np.abs(lost), 0.75)
     # Varied nonsense, such as Base64, narrows all layers too, but not halfway from the limit to a collapse.
     most = quantile(lost, 0.5) > (1 + settings.imbalance_loss) / 2
     varied = most & (now.variety >= USUAL_VARIETY * usual.variety) & (lost > settings.imbalance_loss)

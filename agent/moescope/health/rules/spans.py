@@ -9,6 +9,7 @@ from functools import cached_property
 from moescope.health.baseline import summed
 from moescope.health.evidence import BUCKETS, Evidence
 from moescope.health.rules.view import View
+from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
 from moescope.settings.conditions import ConditionSettings
 
@@ -28,9 +29,12 @@ class Spans:
     top_k: int
     settings: ConditionSettings
     recent: Tally  # the healthy tokens that have left the window lately
+    silences: Array  # [L, E] how many of the latest of those have passed each expert by
     baseline: View
     predecessor: View | None  # the baseline of a checkpoint whose experts may be numbered otherwise
     usable: float  # latest buckets that came after the last run of one repeated token
+    steered: bool  # the window holds tokens that were
+    unseen: tuple[float, float]  # the positions between which tokens have not been compared yet
     _latest: dict[int, View] = field(default_factory=dict)
 
     def latest(self, buckets: int) -> View:
@@ -41,11 +45,22 @@ class Spans:
     def view(self, tally: Tally, buckets: int) -> View:
         return View.of(tally, self.top_k, buckets * self.evidence.bucket_tokens)
 
+    @property
+    def shortest(self) -> int:
+        """Of the spans that are compared with a reference. It holds `confirm_tokens`."""
+        return min(max(round(self.settings.confirm_tokens / self.evidence.bucket_tokens), _LEAST_SPAN), BUCKETS)
+
     @cached_property
-    def lengths(self) -> tuple[int, ...]:
-        """Of the spans that are compared with a reference. The shortest holds `confirm_tokens`."""
-        shortest = min(max(round(self.settings.confirm_tokens / self.evidence.bucket_tokens), _LEAST_SPAN), BUCKETS)
-        return shortest, *(length for length in _LONGER_SPANS if length > shortest)
+    def lengths(self) -> list[int]:
+        """Of those that are due. A span is looked at whenever a quarter of it is new.
+
+        Spans that lie within one block all show the same, so the longest of them stands for the others.
+        """
+        size, (earlier, now) = self.evidence.bucket_tokens, self.unseen
+        every = [self.shortest, *(length for length in _LONGER_SPANS if length > self.shortest)]
+        least = max((length for length in every if length <= self.evidence.alike), default=0)
+        due = (length for length in every if 4 * now // (length * size) * (length * size) > 4 * earlier)
+        return [length for length in due if least <= length <= self.usable]
 
     @cached_property
     def comparisons(self) -> list[tuple[int, View, View]]:
@@ -57,7 +72,7 @@ class Spans:
         return [
             (length, now, usual)
             for length in self.lengths
-            if length <= self.usable and (now := self.latest(length)).enough.any()
+            if (now := self.latest(length)).enough.any()
             for usual in (self._before(length), self.baseline)
             if usual.enough.any()
         ]
@@ -65,7 +80,7 @@ class Spans:
     def with_predecessor(self) -> Iterator[tuple[View, View]]:
         """For the rules that do not depend on the experts' numbers."""
         yield from ((now, usual) for _, now, usual in self.comparisons)
-        if self.predecessor and self.usable >= BUCKETS:
+        if self.predecessor and BUCKETS in self.lengths:
             yield self.latest(BUCKETS), self.predecessor
 
     def just_before(self, buckets: int) -> View:
