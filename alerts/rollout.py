@@ -24,6 +24,7 @@ _NEW = "revision:moe_rollout:new"
 _MODEL = ", ".join(MODEL)
 _REVISION = f"{_MODEL}, revision"
 _POD = f"{POD}, model"
+_YOUNG = f"{_STARTED} > time() - {NEW_HOURS * 3600}"
 _DIFFERS = f'{ACTIVE}{{condition=~"revision_loss|revision_routing"}}'
 
 
@@ -39,8 +40,7 @@ def _revisions() -> list[Rule]:
         record(_STARTED, f"(last_over_time({_STARTED}[{GAP_MINUTES}m]) and {running})\nor {running} * time()"),
         record(
             _NEW,
-            f"{_STARTED} == on ({_MODEL}) group_left () max by ({_MODEL}) ({_STARTED})\n"
-            f"and {_STARTED} > time() - {NEW_HOURS * 3600}",
+            f"{_STARTED} == on ({_MODEL}) group_left () max by ({_MODEL}) ({_STARTED})\nand {_YOUNG}",
         ),
     ]
 
@@ -93,8 +93,10 @@ def _gate() -> Rule:
 
 
 def _sound() -> Rule:
-    pods = f"{VALUE} unless on ({_POD}) {FAILING} == 1"
-    return record(_SOUND, f"quantile by ({_REVISION}, measure) (0.5, {pods})")
+    """A young revision is no longer compared once a later one begins, and must not turn sound by that."""
+    failed = f"max_over_time({FAILING}[{NEW_HOURS}h]) == 1 and on ({_REVISION}) {_YOUNG}"
+    pods = f"{VALUE} and on ({_POD}) {SERVING}\n  unless on ({_POD}) ({FAILING} == 1 or {failed})"
+    return record(_SOUND, f"quantile by ({_REVISION}, measure) (0.5,\n  {pods}\n)")
 
 
 def _alerts() -> list[Rule]:

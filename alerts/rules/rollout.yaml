@@ -52,7 +52,11 @@ groups:
       )
       or 0 * group by (namespace, pod, instance, revision, team, model) (moe_condition{condition="router_collapse"} or moe_check_verdict{verdict=~"same|changed"} == 1 or instance:moe_rollout_measure:change)
   - record: revision:moe_rollout_measure:median
-    expr: quantile by (namespace, model, team, revision, measure) (0.5, instance:moe_rollout_measure:value unless on (namespace, pod, instance, revision, team, model) instance:moe_rollout:failing == 1)
+    expr: |-
+      quantile by (namespace, model, team, revision, measure) (0.5,
+        instance:moe_rollout_measure:value and on (namespace, pod, instance, revision, team, model) moe_ranks > 0
+        unless on (namespace, pod, instance, revision, team, model) (instance:moe_rollout:failing == 1 or max_over_time(instance:moe_rollout:failing[6h]) == 1 and on (namespace, model, team, revision) revision:moe_rollout:started > time() - 21600)
+      )
   - alert: MoeRevisionLoss
     expr: |-
       count by (namespace, model, team, revision) (group by (namespace, pod, instance, revision, team, model) ((instance:moe_condition:active{condition="revision_loss"} unless on (namespace, pod, instance, revision, team, model) moe_condition{condition=~"model_suspect|model_broken"} == 1)))

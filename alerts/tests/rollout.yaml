@@ -184,3 +184,22 @@ tests:
         expr: 'instance:moe_rollout:failing'
         exp_samples:
           - {labels: 'instance:moe_rollout:failing{namespace="prod", pod="b", instance="b:9663", revision="new", model="m"}', value: 0}
+
+  - name: a bad revision does not turn sound when a later one begins, nor when its entropy outlasts its pod
+    interval: 1m
+    input_series:
+      - {series: 'moe_ranks{namespace="prod", pod="a", instance="a:9663", revision="old", model="m"}', values: 1x30}
+      - {series: 'instance:moe_router_entropy_nats:mean10m{namespace="prod", pod="a", instance="a:9663", revision="old", model="m"}', values: 3x30}
+      - {series: 'moe_ranks{namespace="prod", pod="b", instance="b:9663", revision="bad", model="m"}', values: _x5 1x10 stale}
+      - {series: 'instance:moe_router_entropy_nats:mean10m{namespace="prod", pod="b", instance="b:9663", revision="bad", model="m"}', values: _x5 2x12 stale}
+      - {series: 'moe_ranks{namespace="prod", pod="c", instance="c:9663", revision="mended", model="m"}', values: _x10 1x20}
+      - {series: 'instance:moe_router_entropy_nats:mean10m{namespace="prod", pod="c", instance="c:9663", revision="mended", model="m"}', values: _x10 3x20}
+    promql_expr_test:
+      - eval_time: 14m
+        expr: 'model:moe_rollout_measure:before'
+        exp_samples:
+          - {labels: 'model:moe_rollout_measure:before{namespace="prod", model="m", revision="old", measure="entropy"}', value: 3}
+      - eval_time: 25m
+        expr: 'model:moe_rollout_measure:before'
+        exp_samples:
+          - {labels: 'model:moe_rollout_measure:before{namespace="prod", model="m", revision="old", measure="entropy"}', value: 3}

@@ -52,6 +52,7 @@ def test_replacing_every_pod_keeps_the_reference_the_baseline_a_freeze_and_a_cha
         assert canary.get("/api/v1/fleet/reference").status_code == 400
 
 
+@pytest.mark.slow
 def test_a_fault_that_was_learned_while_the_peer_was_slow_is_found_once_it_answers(tmp_path):
     awake = threading.Event()
     with fleet_of(tmp_path, 2) as fleet:
@@ -82,6 +83,7 @@ def test_nothing_is_taken_without_the_token_from_another_model_or_from_a_suspect
         assert (new.card["inherited"], new.control["frozen"]) == ([], False)
 
 
+@pytest.mark.slow
 def test_a_pod_that_was_out_of_reach_catches_up_and_keeps_what_a_person_undoes_there(tmp_path):
     with fleet_of(tmp_path, 2) as fleet:
         first = established(fleet, 0, peers=fleet.addresses[0])
@@ -96,6 +98,7 @@ def test_a_pod_that_was_out_of_reach_catches_up_and_keeps_what_a_person_undoes_t
         eventually(lambda: not away.control["frozen"])
 
 
+@pytest.mark.slow
 def test_a_model_that_a_person_has_accepted_is_not_judged_by_its_peers_again(tmp_path):
     with fleet_of(tmp_path, 2) as fleet:
         established(fleet, 0, checked=True)

@@ -13,6 +13,7 @@ from tests.support.control import rebalance
 from tests.support.fleet import TOKEN, fleet_of, rebalance_all, rebalancing_all
 
 PENDING = 3
+slow = pytest.mark.slow
 
 
 def taus(pods):
@@ -35,14 +36,14 @@ def test_a_change_is_tried_in_one_pod_kept_in_all_and_reset(tmp_path):
 
         # From a laptop that knows only the peers and the token.
         laptop = {"MOESCOPE_PEERS": ",".join(fleet.addresses), "MOESCOPE_TOKEN": TOKEN}
-        status, text = rebalance_all("--reset", "--freeze", "--wait", 5, "--json", **laptop)
+        status, text = rebalance_all("--reset", "--freeze", "--wait", 4, "--json", **laptop)
         outcomes = sorted(json.loads(text)["pods"].values())
         assert (status, outcomes) == (PENDING, ["idle; it takes this up before its next step", "reset", "reset"])
         pods[2].engine.step()
         assert taus(pods) == [1] * 3 and all(pod.control["frozen"] for pod in pods)
 
 
-@pytest.mark.parametrize("harm", ["check", "traffic"])
+@pytest.mark.parametrize("harm", ["check", pytest.param("traffic", marks=slow)])
 def test_one_pod_that_gets_worse_brings_back_what_each_had_before(tmp_path, harm):
     with fleet_of(tmp_path, 2) as fleet:
         first = fleet.pod(0, checked=harm == "check")
@@ -63,7 +64,7 @@ def test_one_pod_that_gets_worse_brings_back_what_each_had_before(tmp_path, harm
         assert first.card["decisions"] == last.card["decisions"] == []
 
 
-@pytest.mark.parametrize("death", ["interrupted", "command killed", "agent killed"])
+@pytest.mark.parametrize("death", [pytest.param("interrupted", marks=slow), "command killed", "agent killed"])
 def test_a_change_that_nobody_sees_through_ends_by_itself(tmp_path, death):
     with fleet_of(tmp_path, 2) as fleet:
         first = fleet.pod(0, own_process=True, controller__lease_seconds="4")
@@ -82,6 +83,7 @@ def test_a_change_that_nobody_sees_through_ends_by_itself(tmp_path, death):
         assert idle.engine.tau == 1 and idle.journal("lapsed" if death == "agent killed" else "rolled_back")
 
 
+@slow
 def test_nothing_changes_while_a_pod_is_out_of_reach_or_cannot_do_it(tmp_path):
     with fleet_of(tmp_path, 4) as fleet:
         pods = [fleet.pod(0), fleet.pod(1, engine={"refusals": {"cooldown": "steering is not armed"}})]

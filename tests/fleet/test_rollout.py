@@ -11,6 +11,7 @@ import transformers
 
 import moescope
 from alerts.__main__ import RULES
+from alerts.rollout import BEFORE
 from tests.support.agent import eventually
 from tests.support.alertmanager import alertmanager
 from tests.support.canary import canary_queries
@@ -132,6 +133,7 @@ def test_bad_canaries_of_granite_warn_within_4096_tokens_and_healthy_ones_do_not
             assert "baseline" in canary.card["inherited"] and bool(warned) == (name in FAULTY)
             eventually(lambda name=name: rollout.analysis(name) == (name in FAULTY))
             eventually(lambda name=name: rollout.was_reported(name) == (name in FAULTY))
+            assert all(labels["revision"] not in FAULTY for labels, _ in rollout.query(BEFORE))
             canary.stop()
         assert not any(map(rollout.ever_alerted, ("stable", *HEALTHY)))
 
