@@ -9,9 +9,12 @@ from alerts.promql import ENGINE_IN_POD, POD, by_host, with_checkpoint
 from dashboards.page import Rows, page
 from dashboards.panels import graph, listing, number
 from dashboards.queries import named, of, of_agents, quantile, rate
+from moescope.api.state import STATES, State
 
 _SERVING = f"{of('moe_ranks')} > 0"
-_HEALTH = {-1: ("not judged", "text"), 0: ("healthy", "green"), 1: ("warning", "orange"), 2: ("critical", "red")}
+# A table sorts numbers, so each status has one: the higher, the worse.
+LEVELS = {state: level for level, state in enumerate(reversed(STATES))}
+_COLOURS = {"critical": "red", "warning": "orange"}
 _EXPERTS_LINK = (
     "/d/moescope-experts?${datasource:queryparam}&${__url_time_range}&var-model=${__data.fields.Model:percentencode}"
     "&var-pod=${__data.fields.Pod}&var-instance=${__data.fields.Instance}"
@@ -22,8 +25,11 @@ def build() -> Dashboard:
     return page("Fleet", "Which model or pod is unwell.", {**_health(), **_checkpoints(), **_latency()}, fleet=True)
 
 
-def _worst(severities: str) -> str:
-    return f"max by ({POD}, model) (" + of("moe_condition", f'severity=~"{severities}"') + ")"
+def _pods_with(severity: str) -> str:
+    """The number of pods with a status of this severity. It is 0, and not absent, while they have others."""
+    states = "|".join(state for state, meaning in STATES.items() if meaning.severity == severity)
+    affected = of("moe_engine_status", f'status=~"{states}"')
+    return f"sum(max by ({POD}, model) ({affected} or 0 * {of('moe_engine_status')}))"
 
 
 def _tails(legend: str, buckets: str, by: str) -> dict[str, str]:
@@ -45,17 +51,17 @@ def _health() -> Rows:
             ),
             number(
                 "Critical",
-                "Pods with a broken model, a collapsed router or NaN logits.",
+                "Pods whose engine has a critical condition or is stalled.",
                 "none",
-                f"sum({_worst('critical')})",
+                _pods_with("critical"),
                 alarm="red",
                 width=5,
             ),
             number(
                 "Warning",
-                "Pods with a suspect model or a routing warning.",
+                "Pods whose engine has a warning, has ended, or is paused or unseen.",
                 "none",
-                f"sum({_worst('warning')})",
+                _pods_with("warning"),
                 alarm="orange",
                 width=5,
             ),
@@ -97,6 +103,11 @@ def _health() -> Rows:
     }
 
 
+def _shown(state: State) -> ValueMappingResult:
+    colour = "green" if state == "healthy" else _COLOURS.get(STATES[state].severity or "", "text")
+    return ValueMappingResult(state.replace("_", " "), colour)
+
+
 def _pods() -> table.Panel:
     labels = {
         "model": "Model",
@@ -107,15 +118,12 @@ def _pods() -> table.Panel:
     }
 
     def per_pod(operator: str, series: str) -> str:
-        shown = f"({series} and on ({ENGINE_IN_POD}) ({_SERVING} or {of('moe_condition')}))"
-        return f"{operator} by ({', '.join(labels)}) ({with_checkpoint(shown, of('moe_model_info'))})"
+        return f"{operator} by ({', '.join(labels)}) ({with_checkpoint(series, of('moe_model_info'))})"
 
-    critical, warning = (of("moe_condition", f'severity="{severity}"') for severity in ("critical", "warning"))
-    # A check's conditions are 0 even if it had nothing to compare with, so only judged routing counts as healthy.
-    judged = of("moe_condition", 'condition="router_collapse"')
-    words = ValueMap({str(level): ValueMappingResult(text, colour) for level, (text, colour) in _HEALTH.items()})
+    level = " or ".join(f"{level} * " + of("moe_engine_status", f'status="{state}"') for state, level in LEVELS.items())
+    words = ValueMap({str(LEVELS[state]): _shown(state) for state in STATES})
     columns = {
-        "Health": per_pod("max", f"(2 * ({critical} == 1) or {warning} == 1 or {judged} or 0 * {of('moe_ranks')} - 1)"),
+        "Health": per_pod("max", f"({level})"),
         "Tokens/s": per_pod("sum", of("moe_tokens_per_second")),
         "Entropy": per_pod("avg", of("moe_router_entropy_nats")),
         "ELBI": per_pod("avg", of("moe_elbi")),

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from moescope.api.state import STATES
 from tests.support.prometheus import program
 from tests.support.rigs import RIGS, in_rig
 
@@ -49,21 +50,16 @@ def test_heatmaps_show_zeros_and_allow_for_the_slower_scrape():
     ] * 2
 
 
-def test_a_pod_is_healthy_only_once_its_routing_has_been_judged(tmp_path):
-    checked = {("model_broken", "critical"): 0, ("model_suspect", "warning"): 0}
-    pods = {
-        "checked": (checked, -1),
-        "judged": (checked | {("router_collapse", "critical"): 0}, 0),
-        "suspect": (checked | {("model_suspect", "warning"): 1}, 1),
-        "broken": (checked | {("model_broken", "critical"): 1}, 2),
-    }
-    series = {}
-    for pod, (conditions, _) in pods.items():
-        series |= {f'{name}{{pod="{pod}"}}': 1 for name in ("moe_ranks", "moe_model_info")}
-        for (name, severity), value in conditions.items():
-            series[f'moe_condition{{pod="{pod}", condition="{name}", severity="{severity}"}}'] = value
-    health = next(panel for panel in PANELS if panel["title"] == "Pods")["targets"][0]["expr"]
-    levels = [{"labels": f'{{pod="{pod}"}}', "value": level} for pod, (_, level) in pods.items()]
+def test_only_a_healthy_pod_is_green_and_each_status_has_its_word(tmp_path):
+    panel = next(panel for panel in PANELS if panel["title"] == "Pods")
+    (words,) = panel["fieldConfig"]["overrides"][0]["properties"][0]["value"]
+    pods = {shown["text"].replace(" ", "_"): int(level) for level, shown in words["options"].items()}
+    assert sorted(pods, key=pods.get, reverse=True) == list(STATES)
+    assert [shown["text"] for shown in words["options"].values() if shown["color"] == "green"] == ["healthy"]
+    series = {f'moe_model_info{{pod="{pod}"}}': 1 for pod in pods}
+    series |= {f'moe_engine_status{{pod="{pod}", status="{pod}"}}': 1 for pod in pods}
+    health = panel["targets"][0]["expr"]
+    levels = [{"labels": f'{{pod="{pod}"}}', "value": level} for pod, level in pods.items()]
     case = {
         "interval": "1m",
         "input_series": [{"series": name, "values": str(value)} for name, value in series.items()],

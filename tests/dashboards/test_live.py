@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dashboards.fleet import LEVELS
 from tests.support.agent import eventually, matrix
 from tests.support.deployment import DAMAGED_LAYER, EXPERTS, LAYERS, MODEL, SILENT_EXPERT, deployment
 from tests.support.prometheus import program
@@ -101,7 +102,7 @@ def test_the_tables_name_the_unwell_pod(shown):
     (pods,), (conditions,) = (shown["panels"][title] for title in ("Pods", "Conditions that hold"))
     assert list(pods)[:7] == ["Model", "Namespace", "Pod", "Instance", "Checkpoint", "Health", "Tokens/s"]
     assert sorted(pods["Pod"]) == ["a", "a", "b"] and set(pods["Model"]) == {MODEL}  # Pod a has two checkpoints.
-    assert pods["Health"][pods["Pod"].index("b")] == 1 and None not in pods["ELBI"]
+    assert pods["Health"][pods["Pod"].index("b")] == LEVELS["warning"] and None not in pods["ELBI"]
     assert (MODEL, "b", "overflow", "warning", 1) in zip(*conditions.values(), strict=True)
 
 
@@ -112,7 +113,7 @@ def test_the_check_row_names_the_broken_replica_and_its_layer(shown):
     assert np.flatnonzero(errors["Error by layer"])[0] == DAMAGED_LAYER + 1
     assert (blamed["Layer"], blamed["Ranks"]) == ([str(DAMAGED_LAYER)], ["0"])
     (pods,) = shown["panels"]["Pods"]
-    assert pods["Health"].count(2) == 1
+    assert pods["Health"].count(LEVELS["critical"]) == 1
 
 
 def test_an_action_becomes_one_annotation(shown):

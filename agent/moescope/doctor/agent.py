@@ -92,6 +92,8 @@ def _liveness(name: str, engine: EngineStatus) -> Diagnosis:
         return Diagnosis(
             "fault", "engine", text, "It still serves, and its log has the traceback. Restart it to record."
         )
+    if engine.up and engine.status == "stalled":
+        return Diagnosis("fault", "engine", f"a step of {name} does not end", "`moescope status` names the ranks.")
     if not engine.up:
         remedy = "See whether it has died or hangs, and whether it can still write to the folder."
         return Diagnosis("fault", "engine", f"a rank of {name} is gone or silent", remedy)
