@@ -90,6 +90,7 @@ def varying_cases():
         yield f"{model}, 64 tokens", traces(model, 64), SMALL[model][1:]
     yield "4 kinds, 16,384 tokens", mixed_traffic(), LARGE
     yield "8 kinds, 16,384 tokens", mixed_traffic(kinds=8), LARGE[:2]
+    yield "1 kind, 16,384 tokens", mixed_traffic(kinds=1), LARGE[:3]
     for tokens in (4096, 256, 64):
         yield f"4 kinds, {tokens:,} tokens", mixed_traffic(tokens=tokens), LARGE[:2]
 

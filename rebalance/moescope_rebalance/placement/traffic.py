@@ -36,9 +36,8 @@ class Traffic:
 
     def split(self, periods: int) -> list[Traffic]:
         """Each series in that many periods. Earlier ones take the odd steps, so later ones may be empty."""
-        return [
-            Traffic(period) for period in zip(*(np.array_split(steps, periods) for steps in self.series), strict=True)
-        ]
+        cut = (np.array_split(steps, periods) for steps in self.series)
+        return [Traffic(period) for period in zip(*cut, strict=True)]
 
 
 @dataclass(frozen=True)

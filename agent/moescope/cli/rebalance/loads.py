@@ -54,9 +54,7 @@ def check_files(paths: Sequence[Path]) -> None:
     seen = set()
     for path in paths:
         if (real := path.resolve()) in seen:
-            raise MoescopeError(
-                printable(f"{path} is given twice; a plan must be scored on other traffic than its own")
-            )
+            raise MoescopeError(printable(f"{path} is given twice; a plan is scored on other traffic than its own"))
         seen.add(real)
 
 
