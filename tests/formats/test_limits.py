@@ -2,18 +2,19 @@
 
 import json
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
 from moescope.errors import MoescopeError
-from moescope.formats import open_routing, write_load
+from moescope.formats import open_routing, plans, write_load
 from moescope.formats.bias import bias_document, bias_from, read_bias_file, write_bias_file
-from moescope.formats.plans import read_plan
 from moescope.routing.model import Model
 from moescope.routing.tally import Tally
 
 SIZE = 8 << 20
+read_plan = partial(plans.read_plan, layers=(0,))
 
 
 def many(item):
@@ -39,6 +40,7 @@ GIANTS = {
     "experts.csv": (open_routing, "%s", "17", "a line is beyond the limit"),
     "bias.json": (read_bias_file, '{"bias": [%s]}', "[0.5]", "layers is beyond the limit"),
     "plan.json": (read_plan, '{"physical_to_logical_map": [%s]}', "[0,1]", "layers is beyond the limit"),
+    "map.json": (read_plan, '{"layer_list": [{"device_list": [{"device_expert": [%s]}]}]}', "0", "values is beyond"),
     "layers.yaml": (read_plan, "initial_global_assignments: {%s}", "0: [0]", "layers is beyond the limit"),
     "slots.yaml": (read_plan, "initial_global_assignments:\n  0: [%s]", "0", "slots is beyond the limit"),
 }

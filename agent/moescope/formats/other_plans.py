@@ -17,7 +17,7 @@ from moescope.routing.model import MAX_EXPERTS, MAX_LAYERS
 from moescope_rebalance.placement.topology import MAX_SLOTS
 
 ASCEND = "layer_list"
-_MAX_VALUES = 2 * MAX_LAYERS * MAX_SLOTS  # the largest plan, with a number for each device
+_MAX_VALUES = 1 << 21  # The planner takes up to 2^19 slots over all layers, and a device may have numbers of its own.
 
 
 class _Device(msgspec.Struct):
