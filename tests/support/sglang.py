@@ -80,6 +80,7 @@ def environment(home, folder=None, **variables):
     (kernel / "METADATA").write_text("Name: cpu-experts\nVersion: 0\n")
     (kernel / "entry_points.txt").write_text(
         "[sglang.srt.plugins]\nexperts = tests.support.sglang_cpu_experts:install\n"
+        "faults = tests.support.engine_faults:in_sglang\n"
     )
     own = {
         "PYTHONPATH": f"{plugin_path(home / 'site')}{os.pathsep}{ROOT}",

@@ -5,6 +5,7 @@ import os
 import torch
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from tests.support import engine_faults
 from tests.support.vllm_gloo import add_collectives
 
 
@@ -58,6 +59,8 @@ def _make_monolithic(layer):
 
 def _init_and_spy(wrapper, init_device=WorkerWrapperBase.init_device):
     add_collectives()
+    if "ENGINE_FAULTS" in os.environ:
+        engine_faults.in_vllm()
     init_device(wrapper)
     worker, load_model = wrapper.worker, wrapper.worker.model_runner.load_model
 

@@ -22,7 +22,8 @@ _MIN_ROWS = 16
 _EVERY_TOKENS = 512
 _EVERY_STEPS = 8
 # Between those samples, cheaper ones look only for logits that are not finite, so that any 128 tokens have 8 rows.
-_FINITE_TOKENS, _FINITE_ROWS = 128, 8
+_FINITE_TOKENS, _FEW_ROWS = 128, 8
+_GOLDEN = 0.618034  # Its multiples spread evenly over 0 to 1, and never repeat.
 _EVERY_SECONDS = 0.5  # A slow engine can afford more samples, and would wait long for the next one.
 
 
@@ -49,6 +50,12 @@ def sample_rows(experts: int) -> int:
     return max(_MIN_ROWS, _CELLS // experts)
 
 
+def few_rows(tokens: int, turn: int) -> slice:
+    """A few rows of a step, at another place with every turn. They are adjacent, since those are cheapest to copy."""
+    start = min(int(turn * _GOLDEN % 1 * tokens), max(tokens - _FEW_ROWS, 0))
+    return slice(start, start + _FEW_ROWS, 1)
+
+
 class Sample(NamedTuple):
     rows: slice
     weight: float  # tokens that each row stands for, so that steps count by their tokens; 0 if entropy is not taken
@@ -70,12 +77,13 @@ class Sampler:
         if not tokens or (self._credit < 1.0 and self._covered >= tokens):
             return None
         self._samples += 1
-        # An odd stride and a moving start keep the sample off any one position of the prompts in a batch.
-        stride = -(-tokens // self._rows) | 1
-        rows = slice(self._samples % stride, None, stride)
-        self._covered = _FINITE_TOKENS // -(-_FINITE_ROWS // len(range(tokens)[rows]))
         if self._credit < 1.0:
-            return Sample(rows, 0.0)
-        self._credit -= 1.0
-        self._due = now + _EVERY_SECONDS
-        return Sample(rows, stride / share)
+            sample = Sample(few_rows(tokens, self._samples), 0.0)
+        else:
+            self._credit -= 1.0
+            self._due = now + _EVERY_SECONDS
+            # An odd stride and a moving start keep the sample off any one position of the prompts in a batch.
+            stride = -(-tokens // self._rows) | 1
+            sample = Sample(slice(self._samples % stride, None, stride), stride / share)
+        self._covered = _FINITE_TOKENS // -(-_FEW_ROWS // len(range(tokens)[sample.rows]))
+        return sample

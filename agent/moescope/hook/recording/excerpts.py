@@ -13,9 +13,9 @@ import torch
 
 from moescope.hook.recording.arena import Arena
 from moescope.hook.recording.counting import Layers
+from moescope.hook.recording.entropy import few_rows
 from moescope.routing.steps import Array
 
-_AUDITED_ROWS = 8  # of a step whose entropy is taken too: a broken kernel spoils most tokens
 _POSITIONS = 2048  # consecutive ones of a step, at most
 _TABLE_SHARE = 1 / 3  # of tokens, at least: the rule needs about 500 in any 2,048
 # A slow engine gives the table more, as far as that takes a thousandth of its time. So these are a thousand times the
@@ -60,8 +60,7 @@ class Excerpter:
         if not tokens:
             return None
         self._audits += 1
-        stride = -(-tokens // _AUDITED_ROWS) | 1  # It is odd and its start moves, as for the logits.
-        rows = slice(self._audits % stride, None, stride)
+        rows = few_rows(tokens, self._audits)  # A broken kernel spoils most tokens.
         picked = self._rows_of(ids, rows)
         return self._arena.copy(picked if valid is None else picked.where(valid[rows, None], -1))
 
@@ -97,9 +96,11 @@ class Excerpter:
         if isinstance(ids, torch.Tensor):
             return ids[:, rows]
         first, device = _first(ids), self._device
-        if first.shape[-1] == self._top_k and first.numel() * len(ids) <= _STACKED_IDS and first.device == device:
+        if first.shape[1:] == (self._top_k,) and first.device == device:
             with suppress(TypeError, RuntimeError):  # Layers seldom differ, and catching it is cheaper than checking.
-                return torch.stack(ids).flatten(1, -2)[:, rows]  # type: ignore[arg-type]
+                if first.numel() * len(ids) <= _STACKED_IDS:
+                    return torch.stack(ids)[:, rows]  # type: ignore[arg-type]
+                return torch.stack([own[rows] for own in ids])  # type: ignore[index]
         tokens = first.shape[:-1].numel()
         unseen = first.new_full((len(range(tokens)[rows]), self._top_k), -1, device=device)
         layers = (None if own is None else own.flatten(0, -2) for own in ids)

@@ -103,6 +103,7 @@ def test_counts_are_exact_while_the_balancer_moves_experts(balanced, checkpoint)
     assert first.totals.phase_tokens[0, 0] >= sum(map(len, PROMPTS)) and first.totals.step_seconds[:2].all()
     assert np.array_equal(first.totals.device_routes.sum(axis=1), expected.sum(axis=1))
     assert first.totals.device_routes.all() and first.totals.entropy.all()
+    assert first.totals.audited.all() and not first.totals.invalid.any() and not first.totals.positions_invalid.any()
     assert first.placement.devices == 2
     assert not np.array_equal(first.placement.slots, np.tile(np.arange(12) % 8, (4, 1)))
     assert all(set(row) == set(range(8)) for row in first.placement.slots)

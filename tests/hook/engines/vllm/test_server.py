@@ -73,6 +73,9 @@ def assert_exact(run):
     tokens = sum(len(prompt) + len(output) - 1 for prompt, output in zip(PROMPTS, run.outputs, strict=True))
     assert set(run.counts.sum(axis=1)) == {tokens * run.model.config.num_experts_per_tok}
     assert {value for _, value in run.agent.series("moe_coverage_ratio")} == {1}
+    states = published(run.folder)
+    assert not any(state.totals.invalid.any() or state.totals.positions_invalid.any() for state in states)
+    assert any(state.totals.positions_audited.all() for state in states)
     # Other kernels round otherwise, which now and then decides a tie the other way.
     assert np.abs(run.counts - reference_counts(run.model, PROMPTS, run.outputs)).sum() <= 0.01 * run.counts.sum()
 

@@ -106,7 +106,7 @@ class TransformersHook:
         current, layers = self._thread.routes, len(self.stack.layers)
         ids = current.ids = [None] * layers if step or compiling else None
         logits = current.logits = [None] * layers if compiling or (step and step.sample) else None
-        current.rows = step.sample.rows if step and step.sample and step.sample.rows.step > 1 else None
+        current.rows = _part(step.sample.rows, batch[0]) if batch and step and step.sample else None
         returned = False
         try:
             output, returned = original(module, *args, **kwargs), True
@@ -181,6 +181,11 @@ def _context(arguments: dict[str, Any]) -> int:
     return inputs.numel() if inputs is not None and arguments.get("past_key_values") is None else 0
 
 
+def _part(rows: slice, tokens: int) -> slice | None:
+    """None if these are all the rows."""
+    return rows if len(range(tokens)[rows]) < tokens else None
+
+
 def _counting_device(devices: set[torch.device]) -> torch.device:
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
@@ -216,9 +221,9 @@ def _keep_logits(thread: _Thread, row: int, position: int, original: Method) -> 
             logits = outputs[position]
             if logits.ndim != 2:
                 logits = logits.reshape(-1, logits.shape[-1])
-            # A copy of the few rows, since a view would keep a long prompt's logits alive in every layer.
+            # Spaced rows are copied, since a view would keep a long prompt's logits alive in every layer.
             rows = thread.routes.rows
-            kept[row] = logits if rows is None else logits[rows].clone()
+            kept[row] = logits if rows is None else logits[rows] if rows.step == 1 else logits[rows].clone()
         return outputs
 
     return forward
