@@ -126,6 +126,16 @@ def test_a_rank_that_the_others_wait_for_is_the_one_with_the_shortest_steps():
     )
 
 
+def test_a_slow_gpu_among_tensor_parallel_ranks_shows_in_its_experts_though_all_steps_are_equally_long():
+    def shards(*seconds):
+        return [rank(number, 3, expert_paces=(pace(own),)) for number, own in enumerate(seconds)]
+
+    assert slow_rank(shards(0.002, 0.003, 0.002)) is None
+    assert slow_rank(shards(0.002, 0.008, 0.002)).summary == (
+        "Slow in the experts: rank 1. For 8 tokens they take 16 ms, and 4 ms in other ranks."
+    )
+
+
 def test_a_slow_rank_is_held_until_it_has_clearly_recovered():
     assert slow_rank(replicas(pace(), pace(0.035))) is None
     assert slow_rank(replicas(pace(), pace(0.035)), held=True).threshold == 1.5

@@ -21,6 +21,12 @@ def spoil_ids(ids):
         ids ^= 4  # Distinct experts of one group of four stay so.
 
 
+def slow_down():
+    """After the experts' kernel, in every layer."""
+    if is_on("slow") and torch.distributed.get_rank() == 1:
+        time.sleep(0.03)
+
+
 def spoil_positions(positions):
     if is_on("restart"):
         positions %= 32
@@ -31,18 +37,19 @@ def _after(owner, name, change):
 
     def spoiled(*args, **kwargs):
         result = original(*args, **kwargs)
-        change(result, *args)
+        change(result)
         return result
 
     setattr(owner, name, spoiled)
 
 
-def in_vllm():
+def in_vllm(runner):
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
     from vllm.model_executor.layers.fused_moe.router import cpu_router
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-    _after(cpu_router.CPURouter, "_compute_routing", lambda routes, *_: spoil_ids(routes[1]))
-    _after(GPUModelRunner, "prepare_inputs", lambda batch, *_: spoil_positions(batch.positions))
+    _after(cpu_router.CPURouter, "_compute_routing", lambda routes: spoil_ids(routes[1]))
+    _after(RoutedExperts, "forward_modular", lambda *_: slow_down())
+    _after(type(runner), "prepare_inputs", lambda batch: spoil_positions(batch.positions))
 
 
 def in_sglang():
@@ -57,4 +64,5 @@ def in_sglang():
         HookRegistry.register(f"sglang.srt.{target}", spoiled, HookType.AROUND)
 
     after("layers.moe.topk._post_process_topk_ids", spoil_ids)
+    after("layers.moe.fused_moe_triton.layer.FusedMoE.run_moe_core", lambda _: slow_down())
     after("model_executor.forward_batch_info.compute_position", spoil_positions)

@@ -89,6 +89,30 @@ def all_to_all_shards_add_up_without_their_fused_shared_expert():
     assert totals.remote[0] == (REAL[:18].topk(TOP_K).indices // 2 != home).sum()
 
 
+def a_grouped_router_with_a_fused_shared_expert_is_held_to_its_groups():
+    options = {"use_grouped_topk": True, "correction_bias": CORRECTION, "num_expert_group": 4, "topk_group": 1}
+    with ranked(), torch.compiler.set_stance("force_eager"):
+        rank = Rank(shared=1, routed_scaling_factor=1.0, **options)
+        for chosen_groups, broken in ((1, False), (4, True)):
+            rank.routers[1].topk_config.topk_group = chosen_groups
+            for _ in range(32):
+                rank.step(len(REAL), lambda: rank.layers(REAL))
+            totals = rank.state().totals
+            assert totals.audited.all() and (totals.invalid > 0).tolist() == [False, broken]
+
+
+def only_a_prompts_positions_are_audited_and_vectors_are_told_apart():
+    with ranked():
+        rank, tree = Rank(), torch.tensor([7, 8, 8, 9, 3, 4, 4, 5])
+        prompts = {"extend_seq_lens_cpu": [4, 4], "positions": tree, "input_ids": torch.ones(8, dtype=torch.long)}
+        rank.step(8, lambda: rank.layers(REAL[:8]), batch=new_batch(8, ForwardMode.TARGET_VERIFY, **prompts))
+        assert not rank.state().totals.positions_audited.any()
+        batch = new_batch(8, ForwardMode.EXTEND, input_embeds=torch.eye(8), **prompts)
+        rank.step(8, lambda: rank.layers(REAL[:8]), batch=batch)
+        totals = rank.state().totals
+    assert (totals.positions_audited[0], totals.positions_invalid[0], totals.distinct[0]) == (6, 2, 1 + 8)
+
+
 def gathered_batches_count_once_and_an_idle_group_counts_nothing():
     batches, states = (REAL[:5], REAL[:0], REAL[5:12]), []
     for number in range(6):

@@ -181,6 +181,7 @@ def expect(states, logits):
     totals = sum((state.totals for state in states[1:]), states[0].totals)
     errors = [state.reports.error for state in states if state.reports.error]
     assert not errors, errors
+    assert not totals.invalid.any()
     counts = [np.bincount(side.topk(TOP_K).indices.flatten(), minlength=EXPERTS) for side in (logits, -logits)]
     np.testing.assert_array_equal(totals.counts, counts)
     np.testing.assert_array_equal(totals.scheduled, len(logits))

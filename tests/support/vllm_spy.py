@@ -59,9 +59,9 @@ def _make_monolithic(layer):
 
 def _init_and_spy(wrapper, init_device=WorkerWrapperBase.init_device):
     add_collectives()
-    if "ENGINE_FAULTS" in os.environ:
-        engine_faults.in_vllm()
     init_device(wrapper)
+    if "ENGINE_FAULTS" in os.environ:
+        engine_faults.in_vllm(wrapper.worker.model_runner)
     worker, load_model = wrapper.worker, wrapper.worker.model_runner.load_model
 
     def load_and_spy(*args, **kwargs):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from moescope.exchange.folder import Folder
-from moescope.health.rules.ranks import engine_stalled
+from moescope.health.rules.ranks import engine_stalled, slow_rank
 from tests.support import sglang, vllm
 from tests.support.agent import eventually
 from tests.support.models import published
@@ -67,7 +67,8 @@ def live(request, tmp_path_factory):
             yield Live(server, folder, home)
     else:
         sglang.tiny_checkpoint(model)
-        with sglang.launched(home, model, "--tp-size", 2, SGLANG_PLUGINS="moescope,faults", **known) as wait:
+        known["SGLANG_PLUGINS"] = "moescope,faults,experts"  # Its own CPU kernel raises for an expert taken twice.
+        with sglang.launched(home, model, "--tp-size", 2, **known) as wait:
             yield Live(wait(), folder, home)
 
 
@@ -101,6 +102,12 @@ def test_every_rank_times_its_steps_and_the_engine_counts_each_once(live):
     states = live.settled()
     steps = [sum(state.reports.progress.step_buckets) for state in states]
     assert steps[0] == steps[1] == sum(state.totals.step_buckets.sum() for state in states) > 0
+
+
+def test_a_rank_whose_experts_are_slow_is_named_though_both_take_as_long_over_a_step(live):
+    with live.fault("slow"):
+        live.server.complete([5, 6, 7], 70)
+    assert slow_rank(live.settled()).summary.startswith("Slow in the experts: rank 1.")
 
 
 def test_a_rank_that_hangs_in_a_layer_holds_the_other_and_is_a_stall_in_time(live):

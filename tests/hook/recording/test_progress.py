@@ -70,6 +70,17 @@ def test_a_step_that_hangs_on_the_device_is_in_progress_though_the_host_has_left
     assert (done.finished, done.since, done.step_seconds) == (3, None, 3 * STEP_SECONDS)
 
 
+def test_a_layers_experts_are_timed_in_the_passes_that_run_their_python(recorder, monkeypatch):
+    pretend_gpu(recorder, monkeypatch)
+    experts = recorder.time_experts(lambda states: states + 1)
+    assert experts(0) == 1  # Warm-up is no pass.
+    run(recorder, 1)  # As in the replay of a graph.
+    recorder.enter(500)
+    experts(0)
+    recorder.leave()
+    assert [(pace.tokens, pace.seconds) for pace in heartbeat(recorder).expert_paces] == [(500, STEP_SECONDS)]
+
+
 def test_a_paused_rank_says_so_and_follows_no_step(recorder):
     recorder.paused = True
     run(recorder, 1)

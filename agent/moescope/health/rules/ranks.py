@@ -53,10 +53,10 @@ class _Rank(NamedTuple):
         """The same for ranks that run the same batches."""
         return self.lockstep, self.state.identity.replica
 
-    def pace(self, size: int) -> Pace | None:
-        """Its pace at this size, if that rests on enough recent steps."""
-        own = (pace for pace in self.progress.paces if pace.size == size and pace.steps >= SLOW_STEPS)
-        return next((pace for pace in own if self.state.beat - pace.at <= PACE_SECONDS), None)
+    def paces(self, *, experts: bool) -> dict[int, Pace]:
+        """By size, latest first: those of its steps, or of its experts in them, that rest on enough recent steps."""
+        own = sorted(self.progress.expert_paces if experts else self.progress.paces, key=lambda pace: -pace.at)
+        return {p.size: p for p in own if p.steps >= SLOW_STEPS and self.state.beat - p.at <= PACE_SECONDS}
 
 
 def engine_stalled(states: Sequence[RankState]) -> Verdict | None:
@@ -72,8 +72,8 @@ def engine_stalled(states: Sequence[RankState]) -> Verdict | None:
 def slow_rank(states: Sequence[RankState], held: bool = False) -> Verdict | None:
     """A rank is slower than its load explains. `held`: it was so last time. `value` and `threshold` are factors.
 
-    Ranks that wait for each other all take as long as the slowest, so a slow GPU shows only against another replica
-    that does not wait for it. Within a replica, a rank that arrives late shows as the one that waits least.
+    Ranks that wait for each other all take as long as the slowest, so whole steps show a slow GPU only against
+    another replica. Within one, it shows in the time of its experts, and a rank that arrives late waits least.
     """
     ranks = [rank for rank in _ranks(states) if not rank.progress.paused]
     limit = RECOVERED_FACTOR if held else SLOW_FACTOR
@@ -135,6 +135,7 @@ def _whereabouts(group: list[_Rank], first: _Rank) -> dict[str, list[_Rank]]:
 _SLOWER = (
     "Slower than other replicas: {ranks}. A step of {tokens:,} tokens takes {longer}; its load explains {shorter}."
 )
+_SLOW_EXPERTS = "Slow in the experts: {ranks}. For {tokens:,} tokens they take {longer}, and {shorter} in other ranks."
 _LATE = (
     "Late for each step: {ranks}. A step of {tokens:,} tokens takes {shorter} there, and {longer} in ranks that wait."
 )
@@ -159,14 +160,21 @@ def _comparisons(rank: _Rank, ranks: list[_Rank]) -> Iterator[_Slowness]:
     own, theirs = _common_paces(rank, [peer for peer in peers if peer.lockstep != rank.lockstep])
     if own and own.context and (explained := [_explained(own, pace) for pace in theirs if pace.context]):
         yield _Slowness(rank, _SLOWER, own.tokens, own.seconds, median_high(explained))
-    own, theirs = _common_paces(rank, [peer for peer in peers if peer.replica == rank.replica and peer is not rank])
+    shards = [peer for peer in peers if peer.replica == rank.replica and peer is not rank]
+    own, theirs = _common_paces(rank, shards, experts=True)
+    if own:
+        layers = len(rank.state.identity.model.layers)  # One of them was timed.
+        usual = median_high(pace.seconds for pace in theirs)
+        yield _Slowness(rank, _SLOW_EXPERTS, own.tokens, own.seconds * layers, usual * layers)
+    own, theirs = _common_paces(rank, shards)
     if own:
         yield _Slowness(rank, _LATE, own.tokens, median_low(pace.seconds for pace in theirs), own.seconds)
 
 
-def _common_paces(rank: _Rank, peers: list[_Rank]) -> tuple[Pace | None, list[Pace]]:
-    for own in sorted(rank.progress.paces, key=lambda pace: -pace.at):
-        if rank.pace(own.size) and (theirs := [pace for peer in peers if (pace := peer.pace(own.size))]):
+def _common_paces(rank: _Rank, peers: list[_Rank], *, experts: bool = False) -> tuple[Pace | None, list[Pace]]:
+    others = [peer.paces(experts=experts) for peer in peers]
+    for size, own in rank.paces(experts=experts).items():
+        if theirs := [paces[size] for paces in others if size in paces]:
             return own, theirs
     return None, []
 

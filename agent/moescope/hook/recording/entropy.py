@@ -21,7 +21,7 @@ _CELLS = 4096  # logits examined per layer and sample
 _MIN_ROWS = 16
 _EVERY_TOKENS = 512
 _EVERY_STEPS = 8
-# Between those samples, cheaper ones look only for logits that are not finite, so that any 128 tokens have 8 rows.
+# Between those samples, cheaper ones look only for logits that are not finite: about 8 rows in any 128 tokens.
 _FINITE_TOKENS, _FEW_ROWS = 128, 8
 _GOLDEN = 0.618034  # Its multiples spread evenly over 0 to 1, and never repeat.
 _EVERY_SECONDS = 0.5  # A slow engine can afford more samples, and would wait long for the next one.

@@ -6,6 +6,7 @@ copy into pinned memory, which the publishing thread can read without calling CU
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -27,6 +28,8 @@ _UNREAD = 8192  # timed passes between two heartbeats
 _RECENT = 64  # passes of each size that make its pace
 _LONG_SECONDS = 2.0  # A pass that has run this long may be compiling.
 
+Mark = float | torch.cuda.Event  # a moment by the host's clock, or by the GPU's own
+
 
 @dataclass(slots=True, eq=False)
 class Pass:
@@ -37,7 +40,7 @@ class Pass:
     context: int
     checking: bool
     entered: float  # time.monotonic()
-    event: torch.cuda.Event | None  # its start by the GPU's own clock
+    marks: list[Mark]  # its start, perhaps the start and end of one layer's experts, and its end
     seconds: float | None = None  # None until the engine's thread has read it from the GPU
 
 
@@ -48,9 +51,10 @@ class Passes:
         self.paused = False
         self._entered = 0
         self._on_host: dict[int, Pass] = {}  # by thread
-        self._untimed: deque[tuple[Pass, torch.cuda.Event, torch.cuda.Event]] = deque(maxlen=_AHEAD)
-        self._timed: deque[Pass] = deque(maxlen=_UNREAD)
-        self._history = _History()
+        self._untimed: deque[Pass] = deque(maxlen=_AHEAD)
+        self._timed: deque[tuple[Pass, float, float | None]] = deque(maxlen=_UNREAD)
+        self._buckets, self._seconds = [0] * (len(STEP_BUCKETS) + 1), 0.0
+        self._paces, self._expert_paces = _Paces(), _Paces()
         self._oldest_queued: Pass | None = None
         self._reached = 0.0  # when the device was first seen to have got to that one
         self._compiled_at: float | None = None
@@ -68,34 +72,40 @@ class Passes:
     def enter(self, tokens: int, context: int, checking: bool) -> None:
         self.read_times()
         number = self._entered + 1
-        self._on_host[threading.get_ident()] = Pass(number, tokens, context, checking, time.monotonic(), self._event())
+        self._on_host[threading.get_ident()] = Pass(number, tokens, context, checking, time.monotonic(), [self._mark()])
         self._entered = number
+
+    def mark_experts(self) -> None:
+        """Call it before and after the experts of one layer."""
+        if (own := self.current()) and not (self._queue and torch.cuda.is_current_stream_capturing()):
+            own.marks.append(self._mark())
 
     def leave(self, *, timed: bool) -> None:
         if (own := self.current()) is None:
             return
         try:
-            if timed and own.event is None:
-                own.seconds = time.monotonic() - own.entered
-                self._timed.append(own)
-            elif timed and own.event and (ended := self._event()):
-                self._untimed.append((own, own.event, ended))
-            if timed and self._queue:
-                self._queue.add(own)
+            if timed:
+                own.marks.append(self._mark())
+                self._untimed.append(own)
+                if self._queue:
+                    self._queue.add(own)
+                else:
+                    self.read_times()
         finally:
             del self._on_host[threading.get_ident()]  # Last, so that `report` finds it in one place or the other.
 
     def read_times(self) -> None:
         """Never on the publishing thread, which cannot know whether a graph is being captured."""
-        while self._untimed and self._untimed[0][2].query():
-            own, started, ended = self._untimed.popleft()
-            own.seconds, own.event = started.elapsed_time(ended) / 1000, None
-            self._timed.append(own)
+        while self._untimed and (isinstance(ended := self._untimed[0].marks[-1], float) or ended.query()):
+            own = self._untimed.popleft()
+            (started, *experts, _), own.marks = own.marks, []
+            own.seconds = _between(started, ended)
+            if own.tokens and math.isfinite(own.seconds):  # A pass without tokens only waits for other ranks.
+                self._timed.append((own, own.seconds, _between(*experts) if len(experts) == 2 else None))
 
     def report(self, *, closed: bool) -> Progress:
         now, entered = time.monotonic(), self._entered
-        while self._timed:
-            self._history.add(self._timed.popleft())
+        self._sum_times()
         since = {own: own.entered for own in list(self._on_host.values()) if own.number <= entered}
         queued = [own for own in self._queue.waiting() if own.number <= entered] if self._queue else []
         if queued and queued[0] is not self._oldest_queued:  # A device that works through a long queue does not hang.
@@ -114,14 +124,25 @@ class Passes:
             closed=closed,
             hardware=self._hardware,
             pid=os.getpid(),
-            step_buckets=tuple(self._history.buckets),
-            step_seconds=self._history.seconds,
-            paces=self._history.paces(),
+            step_buckets=tuple(self._buckets),
+            step_seconds=self._seconds,
+            paces=self._paces.medians(),
+            expert_paces=self._expert_paces.medians(),
         )
 
-    def _event(self) -> torch.cuda.Event | None:
+    def _sum_times(self) -> None:
+        while self._timed:
+            own, seconds, in_experts = self._timed.popleft()
+            self._paces.add(own, seconds)
+            if in_experts is not None:
+                self._expert_paces.add(own, in_experts)
+            if not own.checking:
+                self._buckets[bisect_left(STEP_BUCKETS, seconds)] += 1
+                self._seconds += seconds
+
+    def _mark(self) -> Mark:
         if self._queue is None:
-            return None
+            return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
         return event
@@ -151,29 +172,31 @@ class _DeviceQueue:
         return sorted((self._passes[cell] for cell in np.flatnonzero(self._waiting).tolist()), key=lambda p: p.number)
 
 
-class _History:
-    """The times of finished passes: a histogram of all that served users, and the latest few of each size."""
+class _Paces:
+    """The times of the latest few passes of each size."""
 
     def __init__(self) -> None:
-        self.buckets = [0] * (len(STEP_BUCKETS) + 1)
-        self.seconds = 0.0
         self._recent: dict[int, deque[tuple[int, int, float, float]]] = defaultdict(lambda: deque(maxlen=_RECENT))
         self._paces: dict[int, Pace] = {}
         self._changed: set[int] = set()
 
-    def add(self, own: Pass) -> None:
-        if own.seconds is None or not own.tokens:  # A pass without tokens only waits for other ranks.
-            return
-        if not own.checking:
-            self.buckets[bisect_left(STEP_BUCKETS, own.seconds)] += 1
-            self.seconds += own.seconds
+    def add(self, own: Pass, seconds: float) -> None:
         size = Pace.size_of(own.tokens)
-        self._recent[size].append((own.tokens, own.context, own.seconds, own.entered))
+        self._recent[size].append((own.tokens, own.context, seconds, own.entered))
         self._changed.add(size)
 
-    def paces(self) -> tuple[Pace, ...]:
+    def medians(self) -> tuple[Pace, ...]:
         while self._changed:
             size = self._changed.pop()
             tokens, context, seconds, entered = zip(*self._recent[size], strict=True)
             self._paces[size] = Pace(len(tokens), *map(median_low, (tokens, context, seconds, entered)))
         return tuple(self._paces.values())
+
+
+def _between(started: Mark, ended: Mark) -> float:
+    """Seconds, or NaN if the model moved to another device in between."""
+    if isinstance(started, float) and isinstance(ended, float):
+        return ended - started
+    if isinstance(started, float) or isinstance(ended, float):
+        return math.nan
+    return float(started.elapsed_time(ended)) / 1000

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from moescope.exchange.folder import Folder
 from moescope.exchange.rank import Identity
 from moescope.exchange.reports import Reports, Unseen
 from moescope.hook.facts import gpu_uuids
+from moescope.hook.override import Method
 from moescope.hook.recording.auditor import Auditor
 from moescope.hook.recording.counting import EXTRA_COLUMNS, Counts, Layers, RouteCounter
 from moescope.hook.recording.entropy import Sample, Sampler, examine
@@ -141,6 +143,24 @@ class Recorder:
         """The pass has returned or raised. One that has raised is not `timed`."""
         with self.guard, self._lock:
             self._passes.leave(timed=timed)
+
+    def time_experts(self, original: Method) -> Method:
+        """Wraps the experts of one layer, where they wait for no other rank and every rank has the same work in them.
+
+        They are timed only in passes that run their Python, so not in compiled code or under a CUDA graph.
+        """
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(*args, **kwargs)
+            with self.guard:
+                self._passes.mark_experts()
+            output = original(*args, **kwargs)
+            with self.guard:
+                self._passes.mark_experts()
+            return output
+
+        return timed
 
     def begin(self, tokens: int, *, timed: bool = True) -> Step | None:
         """Starts to record `tokens` rows. None means: record nothing. One rank per scheduler should be `timed`."""

@@ -42,6 +42,7 @@ def test_dropped_routes_are_those_that_never_reach_an_expert(alone, top_k, facto
     assert run["dropped"] == (np.sum(run["chosen"], axis=1) - run["served"]).tolist()
     assert all(run["dropped"]) and run["droppable"] == [232 * top_k] * 2
     assert run["identical"]
+    assert all(run["audited"]) and not any(run["invalid"])
 
 
 def test_phases_times_and_parameters_are_published(alone):

@@ -16,6 +16,7 @@ from moescope.hook.engines.sglang.ranks import OwnRows, SglangRank, label
 from moescope.hook.engines.sglang.rules import route_limits, routing_rule
 from moescope.hook.engines.sglang.steering import FUSED, SglangSteering, refuse_everything
 from moescope.hook.facts import identify
+from moescope.hook.override import override
 from moescope.hook.recording.checks import CheckRows
 from moescope.hook.recording.excerpts import Positions
 from moescope.hook.recording.recomputation import RoutingRule
@@ -61,7 +62,8 @@ class SglangHook:
         self._device = device = torch.empty(0, device=runner.device).device
         self._probe_prefix = seams.PROBE_PREFIX.target.value
         self._warm_up: str | None = "" if seams.call(seams.SERVING).skip_server_warmup else None
-        self._split_prompts = seams.call(seams.PARALLEL).attn_cp_size > 1
+        parallel = seams.call(seams.PARALLEL)
+        self._split_prompts = parallel.attn_cp_size > 1
         self._rules: dict[int, RoutingRule] = {}
         runs = (list(run) for gap, run in groupby(range(len(layers)), lambda row: layers[row].gap) if gap)
         self._gapped = [slice(rows[0], rows[-1] + 1) for rows in runs]  # runs of layers with the same gaps in their ids
@@ -81,7 +83,7 @@ class SglangHook:
         identity = identify(model, "sglang", [device], label(), rank=at.rank, ranks=at.ranks, home=at.home, **peers)
         remedy = CONTEXT_PARALLEL if self._split_prompts else UNSEEN
         limits = [route_limits(layer, runner.model_config) for layer in layers]
-        first_stage = seams.call(seams.PARALLEL).pp_rank == 0
+        first_stage = parallel.pp_rank == 0
         self.recorder = Recorder(
             identity, device, slots=self._slots, remedy=remedy, limits=limits, first_stage=first_stage
         )
@@ -92,6 +94,9 @@ class SglangHook:
             self._follow_placement()
             if at.owns_tokens:
                 self._prepare_counting()
+        if layers[-1].experts.moe_tp_size > 1 and parallel.moe_ep_size == 1 and not seams.is_scattered():
+            with self.recorder.optional("the experts' time"):
+                override(layers[-1].experts, "run_moe_core", self.recorder.time_experts)
         if self._has("steering"):
             with self.recorder.optional("steering"):
                 self.steering = SglangSteering(runner, layers, self.recorder, at, device)

@@ -90,7 +90,7 @@ OUTPUT = _seam("layers.moe.topk:StandardTopKOutput", takes="topk_weights topk_id
 EXPERTS = _seam(
     _EXPERTS,
     fields="layer_id top_k num_fused_shared_experts _num_global_routed _num_local_routed moe_runner_config "
-    "intermediate_size_per_partition moe_tp_size quant_method routing_method_type",
+    "intermediate_size_per_partition moe_tp_size quant_method routing_method_type run_moe_core",
 )
 
 # Every supported release has all of these. Without "counting" nothing is patched; any other part is off alone.

@@ -52,6 +52,7 @@ COUNTING = (
     _reads(f"{MOE}.runner.moe_runner:MoERunner", "_forward_entry gate is_monolithic moe_config routed_experts router"),
     _reads(f"{MOE}.router.base_router:BaseRouter", "capture_fn set_capture_fn"),
     _reads(f"{MOE}.router.zero_expert_router:ZeroExpertRouter", "zero_expert_type"),
+    _reads(f"{MOE}.routed_experts:RoutedExperts", "forward_modular"),
     _reads(f"{MOE}.router.grouped_topk_router:GroupedTopKRouter", "num_expert_group topk_group"),
     _reads(
         f"{MOE}.routed_experts:RoutedExperts",
