@@ -22,6 +22,7 @@ _TABLE_SHARE = 1 / 3  # of tokens, at least: the rule needs about 500 in any 2,0
 # cost of an excerpt, and of each of its tokens.
 _TABLE_SECONDS, _TABLE_SECONDS_A_TOKEN = 0.02, 0.001
 _STACKED_IDS = 1 << 15  # With more ids than this, it is cheaper to cut each layer before stacking them.
+_NO_IDS = torch.zeros(0, 1, dtype=torch.int32, device="cpu")
 
 
 class Positions(NamedTuple):
@@ -50,6 +51,8 @@ class Excerpt:
 
 
 class Excerpter:
+    """Queues copies into the arena. Its methods take `ids` and `valid` as `Recorder.end` does."""
+
     def __init__(self, arena: Arena, top_k: int, device: torch.device) -> None:
         self._arena, self._top_k, self._device = arena, top_k, device
         self._credit = self._due = 0.0
@@ -111,6 +114,3 @@ class Excerpter:
 def _first(ids: Sequence[torch.Tensor | None]) -> torch.Tensor:
     """Of the layers that were seen; without any, ids of no token."""
     return next((own for own in ids if own is not None), _NO_IDS)
-
-
-_NO_IDS = torch.zeros(0, 1, dtype=torch.int32, device="cpu")

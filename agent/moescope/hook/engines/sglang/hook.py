@@ -94,6 +94,7 @@ class SglangHook:
             self._follow_placement()
             if at.owns_tokens:
                 self._prepare_counting()
+        # Under plain tensor parallelism each rank has the same work in the experts, and waits for no other there.
         if layers[-1].experts.moe_tp_size > 1 and parallel.moe_ep_size == 1 and not seams.is_scattered():
             with self.recorder.optional("the experts' time"):
                 override(layers[-1].experts, "run_moe_core", self.recorder.time_experts)

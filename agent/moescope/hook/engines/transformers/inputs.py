@@ -78,9 +78,8 @@ class Inputs:
         if tokens == length and (starts := arguments.get("cu_seq_lens_q")) is not None:
             return Positions(values, starts)
         # Without a mask, and under flash attention with any, transformers takes a restart for another prompt.
-        packed = given is not None and (
-            mask is None or "flash" in str(getattr(self._config, "_attn_implementation", ""))
-        )
+        flash = "flash" in str(getattr(self._config, "_attn_implementation", ""))
+        packed = given is not None and (mask is None or flash)
         return Positions(values, range(0, tokens, length), packed)
 
 

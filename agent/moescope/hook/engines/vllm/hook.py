@@ -74,12 +74,9 @@ class VllmHook:
             # Elastic scaling changes the devices under a running engine, so its placement is not followed.
             if len(runners) == len(layers) and not parallel.enable_elastic_ep:
                 follow_placement(runners, worker.model_runner.eplb_state if parallel.enable_eplb else None, recorder)
-        if (
-            moe
-            and parallel.tensor_parallel_size > 1
-            and not moe.use_ep
-            and parallel.data_parallel_size == at.shards == 1
-        ):
+        # Under plain tensor parallelism each rank has the same work in the experts, and waits for no other there.
+        alone = parallel.data_parallel_size == parallel.prefill_context_parallel_size == at.shards == 1
+        if alone and parallel.tensor_parallel_size > 1 and moe and not moe.use_ep:
             with recorder.optional("the experts' time"):
                 kernel = "forward_monolithic" if runners[-1].is_monolithic else "forward_modular"
                 override(runners[-1].routed_experts, kernel, recorder.time_experts)
