@@ -228,6 +228,21 @@ def test_any_128_tokens_have_about_8_rows_whose_logits_are_examined(experts, siz
     )  # a third of those
 
 
+@pytest.mark.parametrize("replayed", [False, True])
+@pytest.mark.parametrize("size", [32, 64, 100, 256])
+def test_staged_logits_are_examined_as_densely(folder, size, replayed):
+    recorder, staging = staged(folder, facts(1, EXPERTS, TOP_K), max_tokens=512, replayed=replayed)
+    logits = torch.full((size, EXPERTS), torch.nan)
+    for _ in range(32):
+        step = staging.begin(size)
+        staging.write(0, logits.topk(TOP_K).indices, logits)
+        staging.end(step, PREFILL, size, size)
+    recorder.close()
+    (update,) = Reader(folder).poll().updates
+    nonfinite = np.concatenate([batch.steps.nonfinite[:, 0] for batch in update.batches])
+    assert np.convolve(nonfinite, np.ones(-(-128 // size)), "valid").min() >= 8
+
+
 def test_the_samples_in_between_find_nan_and_leave_the_entropy_alone(make):
     recorder, logits = make(), torch.zeros(DEPTH, 64, EXPERTS)
     logits[2, :, 5] = torch.nan

@@ -22,7 +22,7 @@ _MIN_ROWS = 16
 _EVERY_TOKENS = 512
 _EVERY_STEPS = 8
 # Between those samples, cheaper ones look only for logits that are not finite: about 8 rows in any 128 tokens.
-_FINITE_TOKENS, _FEW_ROWS = 128, 8
+_FINITE_TOKENS, FEW_ROWS = 128, 8
 _GOLDEN = 0.618034  # Its multiples spread evenly over 0 to 1, and never repeat.
 _EVERY_SECONDS = 0.5  # A slow engine can afford more samples, and would wait long for the next one.
 
@@ -52,8 +52,8 @@ def sample_rows(experts: int) -> int:
 
 def few_rows(tokens: int, turn: int) -> slice:
     """A few rows of a step, at another place with every turn. They are adjacent, since those are cheapest to copy."""
-    start = min(int(turn * _GOLDEN % 1 * tokens), max(tokens - _FEW_ROWS, 0))
-    return slice(start, start + _FEW_ROWS, 1)
+    start = min(int(turn * _GOLDEN % 1 * tokens), max(tokens - FEW_ROWS, 0))
+    return slice(start, start + FEW_ROWS, 1)
 
 
 class Sample(NamedTuple):
@@ -85,5 +85,5 @@ class Sampler:
             # An odd stride and a moving start keep the sample off any one position of the prompts in a batch.
             stride = -(-tokens // self._rows) | 1
             sample = Sample(slice(self._samples % stride, None, stride), stride / share)
-        self._covered = _FINITE_TOKENS // -(-_FEW_ROWS // len(range(tokens)[sample.rows]))
+        self._covered = _FINITE_TOKENS // -(-FEW_ROWS // len(range(tokens)[sample.rows]))
         return sample

@@ -13,7 +13,7 @@ import torch
 from moescope.exchange.reports import Recomputed
 from moescope.hook.recording.checks import CheckRows
 from moescope.hook.recording.counting import Counts, Layers
-from moescope.hook.recording.entropy import Sample, sample_rows
+from moescope.hook.recording.entropy import FEW_ROWS, Sample, sample_rows
 from moescope.hook.recording.recomputation import Recomputation, RoutingRule
 from moescope.hook.recording.recorder import Recorder, Step
 from moescope.routing.check_input import MAX_TOKENS
@@ -132,7 +132,8 @@ class Staging:
             return
         logits: Layers | None = None
         if step.sample is not None and padded:
-            every = -(-padded // (kept.step * self._rows))
+            most = self._rows if step.sample.weight else 2 * FEW_ROWS  # An even spacing keeps over half of them.
+            every = -(-padded // (kept.step * most))
             logits, rows = self._logits[:, : len(kept) : every], kept[::every]
             if self._without_logits:
                 logits = [None if row in self._without_logits else own for row, own in enumerate(logits)]
