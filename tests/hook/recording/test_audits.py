@@ -25,6 +25,7 @@ from tests.support.models import published
 
 CPU = torch.device("cpu")
 DEPTH, EXPERTS, TOP_K, VOCABULARY = LAYERS + 1, 16, 2, 200
+KEPT, LOST = 0.9, 0.4  # Agreement is above the first with the same weights, and below the second with others.
 STEERED = TuningReport("", "", ("tau",), None, "", "", {})
 
 
@@ -43,8 +44,9 @@ def make(folder):
 
 
 def logits_of(tokens, weights=0):
-    """[L, T, E] of a model that routes by token alone."""
-    return torch.randn(DEPTH, VOCABULARY, EXPERTS, generator=torch.Generator().manual_seed(weights))[:, tokens]
+    """[L, T, E] of a model that routes mostly by token, and a little by its context."""
+    own = torch.randn(DEPTH, VOCABULARY, EXPERTS, generator=torch.Generator().manual_seed(weights))[:, tokens]
+    return own + 0.2 * torch.randn(own.shape, generator=torch.Generator().manual_seed(int(tokens.sum())))
 
 
 def text(tokens, seed=0):
@@ -110,7 +112,7 @@ def test_physical_ids_are_judged_as_the_experts_that_their_slots_hold(make):
     serve(recorder, text(8192))
     recorder.place(Placement(in_order.flip(1).numpy(), 2))
     moved = serve(recorder, text(2048, 1), change=lambda ids: 2 * EXPERTS - 1 - ids)
-    assert agreement(moved) == 1 and moved.audited.all() and not moved.invalid.any()
+    assert agreement(moved) > KEPT and moved.audited.all() and not moved.invalid.any()
     both_copies = serve(recorder, text(512), change=lambda ids: ids[..., :1] + torch.tensor([0, EXPERTS]))
     assert both_copies.invalid.tolist() == both_copies.audited.tolist()
 
@@ -127,16 +129,16 @@ def test_tokens_keep_their_experts_until_the_weights_are_wrong(make, size):
     recorder = make()
     serve(recorder, text(6144), size)
     healthy, damaged = serve(recorder, text(2048, 1), size), serve(recorder, text(2048, 2), size, weights=1)
-    assert agreement(healthy) == 1 and agreement(damaged) < 0.3
+    assert agreement(healthy) > KEPT and agreement(damaged) < LOST
     assert (healthy.compared > 0).tolist() == [True] * LAYERS + [False]
-    assert healthy.compared[0] / TOP_K > 300  # The table counts a token once in 128.
+    assert healthy.compared[0] / TOP_K > 200  # The table counts a token once in 128.
 
 
 def test_a_reload_starts_a_new_table_from_its_first_step(make):
     recorder = make()
     serve(recorder, text(8192))
     recorder.relabel(replace(recorder.identity.model, digests=()))
-    assert agreement(serve(recorder, text(8192, 1), weights=1)) == 1
+    assert agreement(serve(recorder, text(8192, 1), weights=1)) > KEPT
 
 
 def test_steered_steps_are_neither_audited_nor_learned(make):
@@ -145,7 +147,7 @@ def test_steered_steps_are_neither_audited_nor_learned(make):
     steered = serve(recorder, text(8192), weights=1, change=repeated_in(0))
     recorder.reports.steering = None
     assert not steered.audited.any() and not steered.compared.any()
-    assert agreement(serve(recorder, text(8192, 1))) == 1
+    assert agreement(serve(recorder, text(8192, 1))) > KEPT
 
 
 @pytest.mark.parametrize(
@@ -165,7 +167,7 @@ def test_a_shards_tokens_are_matched_with_its_own_rows(make):
     recorder = make()
     serve(recorder, text(8192))
     tokens = text(512, 1)
-    assert agreement(serve(recorder, tokens.repeat(6), inputs=tokens[256:], first_row=256)) == 1
+    assert agreement(serve(recorder, tokens.repeat(6), inputs=tokens[256:], first_row=256)) > KEPT
 
 
 def test_a_step_of_unknown_input_adds_to_neither_side_of_variety(make):
@@ -182,13 +184,13 @@ def test_a_full_arena_costs_excerpts_until_they_are_read_and_spoils_none(make, m
     recorder = make()
     rounds = [serve(recorder, text(8192, seed)) for seed in range(8)]
     assert all(tally.audited.all() and not tally.invalid.any() for tally in rounds)
-    assert agreement(rounds[-1]) == 1
+    assert agreement(rounds[-1]) > KEPT
 
 
-def staged_steps(staging, tokens, write, **known):
+def staged_steps(staging, tokens, write, weights=0, **known):
     for own in tokens.split(512):
         step = staging.begin(len(own))
-        for row, logits in enumerate(logits_of(own)):
+        for row, logits in enumerate(logits_of(own, weights)):
             write(row, logits)
         staging.end(step, PREFILL, len(own), len(own), inputs=own, **known)
 
@@ -205,7 +207,7 @@ def test_a_checks_rows_are_left_out(folder):
     staged_steps(staging, text(8192), write, checks=[CheckRows("a", range(256), None)], positions=positions)
     tally = totals(recorder)
     recorder.close()
-    assert agreement(tally) == 1 and tally.audited.all() and not tally.invalid.any()
+    assert agreement(tally) > KEPT and tally.audited.all() and not tally.invalid.any()
     assert (tally.positions_audited[0], tally.positions_invalid[0]) == (16 * 255, 0)
 
 
@@ -214,8 +216,10 @@ def test_recomputed_routes_feed_the_table_but_prove_nothing_about_the_kernels_id
     recorder, staging = staged(folder, facts(DEPTH, EXPERTS, TOP_K), max_tokens=512, rules=rules)
     staged_steps(staging, text(16_384), staging.write_logits)
     tally = totals(recorder)
+    staged_steps(staging, text(4096, 1), staging.write_logits, weights=1)
+    assert agreement(totals(recorder) - tally) < LOST
     recorder.close()
-    assert agreement(tally) == 1 and not tally.audited.any()
+    assert agreement(tally) > KEPT and not tally.audited.any()
 
 
 @pytest.mark.parametrize("experts", [8, 256])
