@@ -4,6 +4,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import psutil
@@ -14,7 +15,7 @@ from moescope import __version__
 from moescope.cli.doctor import command
 from moescope.cli.main import new_app
 from moescope.doctor.processes import check_processes
-from moescope.exchange.reports import Unseen
+from moescope.exchange.reports import Pace, Progress, Unseen
 from moescope.exchange.writer import RankWriter
 from tests.support.agent import MOESCOPE, eventually, identity, process, random_steps, running_agent
 from tests.support.nvml import FakeNvml, uuid
@@ -131,6 +132,14 @@ def test_checks_that_are_turned_off_are_no_fault(folder):
         stand_in_vllm(folder, RankWriter(folder, identity())),
     ):
         finds(folder, "`check.enabled` is false", 0)
+
+
+def test_a_step_that_does_not_end_is_a_fault(folder):
+    writer, began = RankWriter(folder, identity()), time.monotonic() - 100
+    writer.reports.progress = Progress(11, 10, began, tokens=8, paces=(Pace(64, 8, 4000, 0.02, began),))
+    with running_agent(folder, env=PATIENT):
+        writer.publish()
+        finds(folder, "does not end")
 
 
 def test_broken_nvml_is_a_fault_only_for_an_engine_on_gpus(folder, tmp_path):
