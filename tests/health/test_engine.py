@@ -8,6 +8,7 @@ import pytest
 
 from moescope.errors import MoescopeError
 from moescope.formats import open_routing, write_load
+from moescope.health.baseline import Baseline
 from moescope.health.engine import EngineHealth
 from moescope.settings.agent import Settings
 from moescope.settings.conditions import ConditionSettings
@@ -157,3 +158,19 @@ def test_a_starved_critical_verdict_asks_for_tokens_until_it_has_had_a_window(tm
     watch.wait(130)
     assert watch.health.retesting
     assert (watch.feed(PROSE[:2560]), watch.health.retesting) == ([], False)
+
+
+def test_an_adopted_baseline_replaces_what_was_learned_and_judges_the_window_again(tmp_path):
+    watch = Watch(tmp_path)
+    assert watch.feed(DEAD + DEAD) == []
+    watch.health.adopt(Baseline(PROSE.tally(), origin=MODEL))
+    assert [verdict.condition for verdict in watch.health.verdicts] == ["dead_experts"]
+    assert Watch(tmp_path).feed(DEAD) == ["dead_experts"]
+
+
+def test_a_baseline_of_other_routers_is_only_a_predecessor(tmp_path):
+    watch, old = Watch(tmp_path, RETRAINED), Baseline(PROSE.tally(), pinned=True, origin=MODEL)
+    watch.health.adopt(old)
+    assert (watch.baseline["state"], watch.health.trusted_baseline.origin) == ("learning", MODEL)
+    assert watch.feed(Router(4, 32, 4, seed=1).traffic(4096)) == []
+    assert (watch.baseline["state"], watch.health.trusted_baseline.origin) == ("ready", RETRAINED)

@@ -63,8 +63,8 @@ def test_nan_logits_are_critical(router, layers, healthy):
     prose = router.traffic(4100)
     found = history(prose[:healthy] + with_nan(prose, layers) + prose)
     first, last = span(found, "nonfinite_logits")
-    assert 0 < first - healthy <= 1024
-    assert 0 < last - healthy - 4100 < LIMIT - 256
+    assert 0 < first - healthy <= 256
+    assert 0 < last - healthy - 4100 < 1024
     assert {(verdict.severity, verdict.layers) for _, verdict in found} == {("critical", tuple(range(8))[layers])}
 
 

@@ -44,15 +44,21 @@ def replay(agent, folder, tmp_path):
     return publish
 
 
-def test_the_gateway_route_is_503_while_a_collapse_holds(agent, replay, config):
+def test_the_gateway_route_is_503_while_a_collapse_holds(agent, replay, config, folder):
+    def exits(*arguments):
+        return moescope("status", "--dir", folder.root, *arguments).status
+
+    assert (exits("--fail-on", "warning"), exits("--fail-on", "critical")) == (1, 0)
     assert agent.get(GATEWAY).json() == {"status": "unknown", "conditions": []}
     assert (replay(PROSE[:100]), agent.series("moe_condition")) == (set(), [])
     assert replay(PROSE) == set()
     assert (len(agent.series("moe_condition")), agent.get(GATEWAY).json()["status"]) == (14, "ok")
+    assert (agent.value("moe_agent_status", status="healthy"), exits("--fail-on", "warning")) == (1, 0)
 
     assert replay(collapsed(PROSE, 2)) - {("drift", "info")} == {("router_collapse", "critical")}
     answer = agent.get(GATEWAY)
     assert (answer.status_code, answer.json()["conditions"][0]["layers"]) == (503, [2])
+    assert (exits(), exits("--fail-on", "critical"), exits("--json", "--fail-on", "warning")) == (0, 1, 1)
     assert agent.http.head(GATEWAY).status_code == 503
     assert agent.get("/healthz").status_code == agent.get(GATEWAY, model="other").status_code == 200
     (engine,) = agent.get("/api/v1/status").json()["engines"]

@@ -62,9 +62,10 @@ class Latch:
         start, stop = faulty_run(excess, patience.clip(1, BUCKETS))
         # Buckets that say nothing, such as those without a sampled token, do not show that a fault is over.
         silent = self.held[rows] & (np.isnan(levels) | (np.arange(BUCKETS) < BUCKETS - patience[:, None])).all(axis=1)
-        present = (start < stop) & (BUCKETS - stop < patience.clip(1))
-
         each = np.arange(len(rows))
+        ended = ~self.held[rows] & (edges[each, stop] <= self.last[rows])  # It is the run that has resolved already.
+        present = (start < stop) & (BUCKETS - stop < patience.clip(1)) & ~ended
+
         new = present & ~self.held[rows]
         self.began[rows[new]] = np.maximum(edges[each, start], self.last[rows])[new]
         self.detected[rows[new]] = evidence.tokens
@@ -90,7 +91,7 @@ class Latch:
 
     def clear(self, layers: Array) -> None:
         self.held[layers] = self.seen[layers] = False
-        self._disagreed[layers] = 0
+        self._disagreed[layers], self.last[layers] = 0, -np.inf
 
     def by_onset(self, layers: Array, gap: float) -> Iterator[Array]:
         """Those layers [L] bool, in groups whose onsets lie more than `gap` tokens apart."""
