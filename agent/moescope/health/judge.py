@@ -43,7 +43,7 @@ class Judge:
         self.baseline = baseline or Baseline(self.window)
         self.predecessor: Baseline | None = None  # of a checkpoint whose experts may be numbered otherwise
         self.drift = np.full(layers, np.nan)  # bits
-        self.absent = np.zeros(layers)  # tokens of other layers since this one had any
+        self._absent = np.zeros(layers)  # tokens of other layers since this one had any
         self._silences = np.zeros((layers, model.experts))
         self._evidence = Evidence(layers, model.experts, settings.window_tokens)
         self._uncompared = np.zeros(layers)  # tokens since the costlier rules last ran
@@ -101,7 +101,9 @@ class Judge:
             block = replace(block, compared=block.compared * 0, kept=block.kept * 0)
         settings = self.settings
         self._uncompared += block.tokens
-        self.absent = (self.absent + min(block.tokens.max(), settings.window_tokens)) * (block.tokens == 0)
+        self._absent = (self._absent + min(block.tokens.max(), settings.window_tokens)) * (block.tokens == 0)
+        if suspect:  # The fault came some time before the check that found it.
+            self._evidence.distrust(block.tokens > 0)
         healthy = self._evidence.add(block, clean=not (steered or suspect))
         self._steered_at = self.tokens if steered else self._steered_at
         if healthy is None:
@@ -112,7 +114,7 @@ class Judge:
             self._silences = (self._silences + healthy.tokens[:, None]) * (healthy.counts == 0)
         if self.baseline.tally.tokens.min() > PREDECESSOR_WINDOWS * settings.window_tokens:
             self.predecessor = None
-        if (gone := self.absent > ABSENT_WINDOWS * settings.window_tokens).any():
+        if (gone := self._absent > ABSENT_WINDOWS * settings.window_tokens).any():
             self._evidence.forget(gone)
             for latch in (*self._sequential.values(), *self._on_window.values()):
                 latch.clear(gone)
