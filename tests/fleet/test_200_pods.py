@@ -37,11 +37,6 @@ class LightEngine(StandInEngine):
     def __init__(self, folder, agent):
         super().__init__(folder)
         self._agent = agent
-        self._schedule.close()
-
-    def follow(self):
-        self._schedule.read()
-        super().follow()
 
     def step(self, tokens):
         super().step(tokens)

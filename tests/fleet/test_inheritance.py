@@ -120,3 +120,15 @@ def test_a_round_asks_a_few_of_200_addresses_and_next_one_that_a_peer_has_named(
         findings = Search(fleet.addresses, TOKEN, "new", *own, {}, urls, 5, tmp_path).run()
     assert {*findings.cards, *findings.failures} == set(urls[:PEERS_A_ROUND])
     assert findings.unasked == [ours.url, *urls[PEERS_A_ROUND:-1]]
+
+
+def test_an_old_reset_or_unfreeze_from_a_peer_leaves_alone_what_a_person_has_set_here(tmp_path):
+    with fleet_of(tmp_path, 2) as fleet:
+        old = established(fleet, 0, peers=fleet.addresses[0])
+        new = fleet.pod(1, peers=old.address)
+        new.write("PUT", "/api/v1/control/freeze", {"frozen": True}).raise_for_status()
+        new.write("POST", "/api/v1/control/actions", {"tau": 1.05}).raise_for_status()
+        decisions = [{"stamp": 1, "author": {}, "reset": True}, {"stamp": 2, "author": {}, "frozen": False}]
+        old.write("POST", "/api/v1/fleet/decisions", {"now": 0, "decisions": decisions}).raise_for_status()
+        eventually(lambda: new.card["decisions"] == [1, 2] and new.engine.tau == 1.05)
+        assert new.control["frozen"] and new.control["in_force"] and not new.control["pending"]

@@ -64,7 +64,9 @@ def test_one_pod_that_gets_worse_brings_back_what_each_had_before(tmp_path, harm
         assert first.card["decisions"] == last.card["decisions"] == []
 
 
-@pytest.mark.parametrize("death", [pytest.param("interrupted", marks=slow), "command killed", "agent killed"])
+@pytest.mark.parametrize(
+    "death", ["command killed", *(pytest.param(each, marks=slow) for each in ("interrupted", "agent killed"))]
+)
 def test_a_change_that_nobody_sees_through_ends_by_itself(tmp_path, death):
     with fleet_of(tmp_path, 2) as fleet:
         first = fleet.pod(0, own_process=True, controller__lease_seconds="4")

@@ -36,6 +36,7 @@ class StandInEngine:
         self.writer = RankWriter(folder, identity(range(LAYERS), EXPERTS, TOP_K, name, digest))
         self._router, self._lock = Router(LAYERS, EXPERTS, TOP_K), threading.RLock()
         self._schedule, self._orders = ScheduleReader(folder, address_of(name, "vllm")), ""
+        self._schedule.close()  # It is read before each step instead, so that no test races with its thread.
 
     @property
     def tau(self):
@@ -43,6 +44,7 @@ class StandInEngine:
 
     def follow(self):
         with self._lock:
+            self._schedule.read()
             if update := self._schedule.poll():
                 self.tuning, self._orders = update.tuning, update.id
 
@@ -69,15 +71,11 @@ class StandInEngine:
     def work(self):
         self.step() if self.busy else self.publish()
 
-    def close(self):
-        self._schedule.close()
-        self.writer.close()
-
 
 class Pod(RunningAgent):
     """`server` is the stand-in for vLLM's API, if the engine can be checked."""
 
-    engine = server = folder = stop = None
+    engine = server = folder = stack = stop = None
 
     @property
     def address(self):
@@ -127,7 +125,8 @@ class Fleet:
 
     def pod(self, slot, engine=(), checked=False, damaged_row=None, **settings):
         pod = self.agent(slot, **settings)
-        pod.engine = pod.stack.enter_context(contextlib.closing(StandInEngine(pod.folder, **dict(engine))))
+        pod.engine = StandInEngine(pod.folder, **dict(engine))
+        pod.stack.callback(pod.engine.writer.close)
         if checked:
             pod.server = pod.stack.enter_context(stand_in_vllm(pod.folder, pod.engine.writer, damaged_row=damaged_row))
             _steer_checks(pod.server, pod.engine)

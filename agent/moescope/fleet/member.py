@@ -89,31 +89,31 @@ class Member:
             self._trial.undo(why)
 
     def take(self, decisions: list[Decision], *, from_command: bool) -> None:
-        """Raises MoescopeError if one cannot be carried out.
-
-        A reset or the end of a freeze that comes from a peer may be older than this pod. So it counts only where it
-        overrules a decision that this pod has followed, and otherwise leaves alone what a person has set here.
-        """
+        """One that cannot be carried out raises MoescopeError for a command, and otherwise goes to the journal."""
         followed = self.log.decisions
-        try:
-            for decision in self.log.merge(decisions):
-                lifts = any(overrules(decision, old) for old in followed if old.frozen or old.changes)
-                if decision.frozen is not None:
-                    if decision.frozen or lifts or from_command:
-                        self._control.freeze(decision.frozen, decision.author)
-                elif decision.reset:
-                    if lifts or from_command:
-                        self._reset(decision)
-                elif not self._keeps_trial(decision):
-                    self.log.waiting.add(decision.stamp)
-        except MoescopeError:
-            self.log.decisions = followed  # So that it is news again the next time.
-            raise
+        for decision in self.log.merge(decisions):
+            # A reset or an unfreeze from a peer may be older than this pod, and must not undo what was set here since.
+            lifts = from_command or any(overrules(decision, old) for old in followed if old.frozen or old.changes)
+            try:
+                self._follow(decision, lifts)
+            except MoescopeError as error:
+                if from_command:
+                    self.log.decisions = followed  # So that it is news again when the command repeats it.
+                    raise
+                action = "reset" if decision.reset else "freeze" if decision.frozen else "unfreeze"
+                self._note_untaken(action, f"--{action}", decision, error)
         self._save()
 
-    def _reset(self, decision: Decision) -> None:
-        if error := self._control.submit(self.engine, Request(reset=True), decision.author).error:
-            raise MoescopeError(error)
+    def _follow(self, decision: Decision, lifts: bool) -> None:
+        if decision.changes:
+            if not self._keeps_trial(decision):
+                self.log.waiting.add(decision.stamp)
+        elif decision.frozen is not None and (decision.frozen or lifts):
+            self._control.freeze(decision.frozen, decision.author)
+        elif decision.reset and lifts:
+            job = self._control.submit(self.engine, Request(reset=True), decision.author)
+            if job.error:
+                raise MoescopeError(job.error)
 
     def _keeps_trial(self, decision: Decision) -> bool:
         trial = self._trial
@@ -137,8 +137,11 @@ class Member:
                     reconciler.channel.require([change.action])
                     reconciler.add(change)
                 except MoescopeError as error:
-                    text = f"the fleet's {values.text} was not taken: {error}"
-                    reconciler.note(values.action, "manual", "noted", text, decision.author)
+                    self._note_untaken(values.action, values.text, decision, error)
+
+    def _note_untaken(self, action: str, what: str, decision: Decision, error: MoescopeError) -> None:
+        text = f"not taken from the fleet: {what}, since {error}"
+        self.loop.reconciler.note(action, "manual", "noted", text, decision.author)
 
     def _save(self) -> None:
         try:

@@ -81,10 +81,12 @@ class Search:
         if informed:
             downloads["decisions"] = max(informed, key=lambda donor: max(donor.engine.decisions))
         fetch = {"reference": self._reference, "baseline": self._baseline, "decisions": self._decisions}
+        got: dict[str, Any]
         got, failures = ask_each(downloads, lambda what: fetch[what](downloads[what]), _DOWNLOAD_SECONDS)
         findings.failures |= {downloads[what].url: why for what, why in failures.items()}
         findings.donors = {item: donor for item, donor in chosen.items() if item not in failures}
-        vars(findings).update(got)
+        findings.reference, findings.baseline = got.get("reference"), got.get("baseline")
+        findings.decisions = got.get("decisions", [])
 
     def _reference(self, donor: Donor) -> Check:
         with tempfile.NamedTemporaryFile(dir=self.scratch, suffix=".npz") as file:
