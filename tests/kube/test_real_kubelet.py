@@ -40,6 +40,7 @@ def workload(program, labels=None):
         resources={},
         volumeMounts=[{"name": "share", "mountPath": "/share", "readOnly": True}],
     )
+    manifest["spec"]["progressDeadlineSeconds"] = 2 * SECONDS
     spec = manifest["spec"]["template"]["spec"]
     spec["volumes"] = [{"name": "share", "hostPath": {"path": "/share"}}]
     spec["terminationGracePeriodSeconds"] = 120
