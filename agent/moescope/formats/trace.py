@@ -77,7 +77,8 @@ class Trace:
         counter = _Counter(self.model, step)
         if self.earlier:
             with self.earlier.routes() as routes:
-                counter.audit.sums(routes(min(self.earlier.tokens, _EARLIER_TOKENS)).ids, np.zeros(1, int))
+                counter.audit.add(routes(min(self.earlier.tokens, _EARLIER_TOKENS)).ids)
+            counter.audit.sums(_EARLIER_TOKENS)
         with self.routes() as routes:
             for start in range(0, self.tokens, batch):
                 yield counter.steps(routes, min(batch, self.tokens - start))
@@ -138,11 +139,13 @@ class _Counter:
             chunk = routes(min(self._chunk, tokens - done, self._step - into if into else tokens))
             routed = self._count(chunk.ids, sums["counts"][record:])
             starts = np.arange(0, len(chunk.ids), self._step)
-            for name, values in (_per_step(chunk, routed, starts) | self.audit.sums(chunk.ids, starts)).items():
+            self.audit.add(chunk.ids)
+            for name, values in _per_step(chunk, routed, starts).items():
                 if name not in sums:
                     sums[name] = np.zeros((records, *values.shape[1:]), values.dtype)
                 sums[name][record : record + len(starts)] += values
             done += len(chunk.ids)
+        sums |= self.audit.sums(self._step)
         return Steps(phase=np.full(records, MIXED, np.uint8), passes=np.ones(records, np.int32), **sums)
 
     def _count(self, ids: Array, counts: Array) -> Array | None:

@@ -19,6 +19,7 @@ from moescope.health.baseline import Baseline
 from moescope.health.checks.compare import verdict_of
 from moescope.health.judge import Judge
 from moescope.health.notices import Notices
+from moescope.health.predecessor import Predecessors
 from moescope.health.rules.ranks import engine_stalled, slow_rank
 from moescope.health.store import BaselineStore, read_baseline
 from moescope.health.verdict import Verdict
@@ -49,6 +50,7 @@ class EngineHealth:
         self._check_decides = False
         self._settings = settings
         self._store = BaselineStore(state_dir, model)
+        self._predecessors = Predecessors(state_dir, model)
         self._problems: dict[str, str] = {}
         self._snapshot: Path | None = None
         self._file: tuple[Path, int | None] | None = None  # the settings' baseline, and when it was written
@@ -149,7 +151,9 @@ class EngineHealth:
         foreign = baseline.foreign_to(self.model)
         with self._noting(self._store.learned.parent.name, "The baseline will not survive a restart"):
             self._store.remove(self._store.learned)
-            if not foreign:
+            if foreign:
+                self._predecessors.keep(baseline)
+            else:
                 self._store.save(baseline)
         self._rebase(*((None, replace(baseline, pinned=False)) if foreign else (baseline,)))
 
@@ -158,6 +162,7 @@ class EngineHealth:
         self._refuse_if_configured()
         self._store.remove(self._store.pinned)
         self._store.remove(self._store.learned)
+        self._predecessors.dismiss()
         self._problems.clear()
         self._rebase(None)
 
@@ -215,7 +220,7 @@ class EngineHealth:
             with self._noting(path.parent.name, "A stored baseline was ignored"):
                 if os.path.exists(path):
                     baseline = replace(read_baseline(path, self.model), pinned=pinned)
-        self._rebase(baseline)
+        self._rebase(baseline, self._predecessors.find(baseline))
 
     def _rebase(self, baseline: Baseline | None, predecessor: Baseline | None = None) -> None:
         self.judge.rebase(baseline, predecessor)

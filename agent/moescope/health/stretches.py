@@ -17,8 +17,10 @@ from moescope.settings.conditions import ConditionSettings
 
 NARROW = 0.8  # The sum of a layer's squared rates over k. It is 1 in a collapse, and rarely above 0.75 on prose.
 HOT_SHARE = 0.75  # of `hot_gain`. A fault that begins within a piece shows only a part of its gain in it.
-TELLING_ROUTES = 10  # An expert that should get this many and gets none has changed.
+TELLING_ROUTES = 8  # An expert with more in one piece rarely has none in the next by chance.
+SILENT_SHARE = 0.03  # of a layer's routes. Among hundreds of experts, chance silences less than this.
 ENTROPY_NATS = 2  # Over the root of the sampled tokens: several times what chance moves a layer's mean entropy by.
+GRAIN_TOKENS = 256  # Half of the shortest span that is compared with a reference.
 
 
 def stretches(steps: Steps, settings: ConditionSettings, grain: int, longest: int | None = None) -> list[Steps]:
@@ -32,35 +34,39 @@ def stretches(steps: Steps, settings: ConditionSettings, grain: int, longest: in
     def starts(tokens: int) -> Array:
         return np.flatnonzero(np.diff(before // tokens, prepend=-1))
 
-    cuts = {0, len(steps), *(starts(longest).tolist() if longest else ())}
-    if len(fine := starts(settings.window_tokens // BUCKETS)) > 1:
-        pieces = _Pieces(steps, fine)
-        cuts.update(fine[1:][pieces.turns_critical()].tolist())
-        if len(coarse := starts(grain)) > 1 and (longest is None or grain < longest):
-            cuts.update(coarse[1:][_Pieces(steps, coarse).moves(settings)].tolist())
+    def cut_after(changes: Array, *delays: float) -> list[int]:
+        """At the records `changes`, and again where a fault that began there would have lasted long enough to prove."""
+        return [*changes, *np.searchsorted(before, before[changes, None] + delays).ravel()]
+
+    bucket, cuts = settings.window_tokens // BUCKETS, {0, len(steps), *(starts(longest) if longest else ())}
+    if len(fine := starts(bucket)) > 1:
+        cuts.update(cut_after(fine[_Pieces(steps, fine).turns_critical()], bucket, 3 * bucket))
+    if len(coarse := starts(grain)) > 1:
+        cuts.update(cut_after(coarse[1:][_Pieces(steps, coarse).moves(settings)], settings.confirm_tokens + grain))
     return [steps[start:stop] for start, stop in pairwise(sorted(cuts))]
 
 
 class _Pieces:
-    """P sums of consecutive records. Each method tells which of them differ from the one before. -> [P - 1] bool"""
+    """P sums of consecutive records."""
 
     def __init__(self, steps: Steps, starts: Array) -> None:
         self._steps, self._starts = steps, starts
         self._counts, self._tokens = self._summed(steps.counts), self._summed(steps.tokens)
 
     def turns_critical(self) -> Array:
+        """Whether a piece has other signs of a critical fault than the one before it. -> [P] bool"""
         squares, routes = np.einsum("ple,ple->pl", self._counts, self._counts), self._counts.sum(axis=2)
         marks = [squares > NARROW * routes * self._tokens]
         faulty = self._steps.nonfinite, self._steps.invalid, self._steps.positions_invalid
         marks += [self._summed(values) > 0 for values in faulty if values is not None]
-        return np.asarray(np.diff(np.column_stack(marks), axis=0).any(axis=1))
+        return np.asarray(np.diff(np.column_stack(marks), axis=0, prepend=False).any(axis=1))
 
     def moves(self, settings: ConditionSettings) -> Array:
+        """Whether the next piece differs enough from a piece for some other fault to have begun. -> [P - 1] bool"""
         steps, tokens = self._steps, np.maximum(self._tokens, 1)[:, :, None]
-        rates, silent = self._counts / tokens, self._counts == 0
+        rates = self._counts / tokens
         changed = np.abs(np.diff(rates, axis=0)).max(axis=(1, 2)) > HOT_SHARE * settings.hot_gain
-        changed |= (silent[1:] & (rates[:-1] * tokens[1:] > TELLING_ROUTES)).any(axis=(1, 2))
-        changed |= (silent[:-1] & (rates[1:] * tokens[:-1] > TELLING_ROUTES)).any(axis=(1, 2))
+        changed |= _falls_silent(self._counts) | _falls_silent(self._counts[::-1])[::-1]
         if steps.entropy is not None and steps.entropy_weight is not None and steps.sampled is not None:
             entropy = ratio(self._summed(steps.entropy), self._summed(steps.entropy_weight))
             noise = ratio(ENTROPY_NATS, np.sqrt(self._summed(steps.sampled)))
@@ -74,3 +80,11 @@ class _Pieces:
         if len(self._starts) == len(values):
             return values.astype(np.float32)
         return np.array([part.sum(axis=0, dtype=np.float32) for part in np.split(values, self._starts[1:])])
+
+
+def _falls_silent(counts: Array) -> Array:
+    """Whether experts have no route in the next piece that had many in this one or the one before. -> [P - 1] bool"""
+    routed = counts[:-1].copy()
+    np.maximum(routed[1:], counts[:-2], out=routed[1:])
+    lost = np.einsum("ple,ple->pl", routed, (counts[1:] == 0) & (routed > TELLING_ROUTES))
+    return np.asarray((lost > SILENT_SHARE * counts[1:].sum(axis=2)).any(axis=1))

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from moescope.exchange.rank import Batch, RankState
-from moescope.health.stretches import stretches
+from moescope.health.stretches import GRAIN_TOKENS, stretches
 from moescope.routing.measures import ratio
 from moescope.routing.tally import Tally
 from moescope.settings.conditions import ConditionSettings
 
-_GRAIN_TOKENS = 256  # Half of the shortest span that is compared with a reference.
 _REPLAY_BLOCKS = 64  # A replay outruns the clock, so a batch of it is many moments: up to so many.
 
 
@@ -37,8 +36,8 @@ def blocks(
         return
     for read in reads:
         batch = read.batch
-        longest = max(_GRAIN_TOKENS, int(read.tally.tokens.max()) // _REPLAY_BLOCKS) if replay else None
-        parts = stretches(batch.steps, settings, _GRAIN_TOKENS, longest)
+        longest = max(GRAIN_TOKENS, int(read.tally.tokens.max()) // _REPLAY_BLOCKS) if replay else None
+        parts = stretches(batch.steps, settings, GRAIN_TOKENS, longest)
         if len(parts) == 1:
             yield read.tally
             continue

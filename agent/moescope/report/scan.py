@@ -11,7 +11,7 @@ from moescope.health.baseline import Baseline
 from moescope.health.evidence import BUCKETS
 from moescope.health.judge import Judge
 from moescope.health.rules import BY_REFERENCE, BY_THEMSELVES
-from moescope.health.stretches import stretches
+from moescope.health.stretches import GRAIN_TOKENS, stretches
 from moescope.health.verdict import CONDITIONS, Verdict
 from moescope.report.episodes import EpisodeLog, placed
 from moescope.routing.cache import MissCurve
@@ -24,7 +24,6 @@ from moescope.settings.conditions import ConditionSettings, Profile
 CAPACITY_FACTORS = (1.0, 1.25, 1.5, 2.0, 3.0, 4.0)
 FINE_WINDOWS = 64  # A trace up to this long is judged in steps of one bucket.
 JOINED_WINDOWS = 8  # In a longer one, up to so many consecutive windows that route alike are judged as one.
-_BLOCKS = 512  # A short trace is judged at most so many times, beside where a critical fault begins or ends.
 
 
 @dataclass(frozen=True)
@@ -59,12 +58,13 @@ def scan(recording: Recording, options: ScanOptions, pinned: Baseline | None = N
     total, beyond, routed_until = Tally.zeros(layers, model.experts), np.zeros(len(CAPACITY_FACTORS)), np.zeros(layers)
     coarse = recording.stepwise and recording.tokens > FINE_WINDOWS * limits.window_tokens
     bucket = limits.window_tokens // BUCKETS
-    longest = JOINED_WINDOWS * limits.window_tokens if coarse else bucket * -(-recording.tokens // (bucket * _BLOCKS))
+    window = limits.window_tokens
+    grain, longest = (window, JOINED_WINDOWS * window) if coarse else (GRAIN_TOKENS, window // 2)
     # The `fixed` profile judges modelled overflow, so it must see the steps that were asked for.
     judged_step = options.step_tokens if options.profile == "fixed" else STEP_TOKENS if coarse else bucket
 
     def judge(steps: Steps) -> None:
-        for stretch in stretches(steps, limits, limits.window_tokens, longest):
+        for stretch in stretches(steps, limits, grain, longest):
             history.add(Tally.of(stretch, options.capacity_factor if options.profile == "fixed" else None))
 
     done = 0

@@ -13,8 +13,10 @@ FIXED_ONLY = ("gpu_memory", "elbi", "elbi_action", "entropy_nats", "peak_to_mean
 class ConditionSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    window_tokens: int = Field(2048, ge=256, le=1 << 20, description="Tokens of each layer that a verdict rests on.")
-    confirm_tokens: int = Field(512, ge=0, le=1 << 30, description="Tokens that a change of verdict must last for.")
+    window_tokens: int = Field(2048, ge=256, le=1 << 20, description="Latest tokens of each layer that are judged.")
+    confirm_tokens: int = Field(
+        512, ge=0, le=1 << 30, description="Tokens that a warning, or any relief, must last for."
+    )
     hysteresis: float = Field(0.1, ge=0, le=0.9, description="Share by which a limit eases while its condition holds.")
     baseline_tokens: int = Field(10_000_000, ge=2048, le=1 << 40, description="Tokens that the baseline remembers.")
     retest_seconds: float = Field(

@@ -17,6 +17,7 @@ from moescope.health.rules.view import (
     load_on,
     quantile,
     raised_to_upper_quartile,
+    upper_median,
 )
 from moescope.health.verdict import Finding
 from moescope.routing.measures import ratio
@@ -29,6 +30,10 @@ MIN_SURPRISE = 2  # A silence that is less surprising than this, in nats, is com
 MAX_SILENT = 0.5  # Where this share of the load or more is silent, repetition is never ruled out.
 MORE_SILENT = 0.2  # of a layer's experts. Two healthy checkpoints differ by less in how many are silent.
 CLOSE_DOUBT = 1.5  # The few tokens just before a span may be one request, so they must give this much more evidence.
+SAME_SPREAD = (
+    0.95  # Where the input is not known, most layers that keep this share of their spread show that it is varied.
+)
+WIDE_SHARE = 0.6  # Only a loop silences experts by chance, so varied input needs this share of the evidence and doubt.
 ALIVE = 0.02  # Experts that get this share of their usual load back are alive.
 GOOD_FIT = 0.1  # A CV squared well below the 0.15 that active experts show if repetition silences half of the load.
 
@@ -57,19 +62,21 @@ def _silent(now: View, usual: View, spans: Spans, doubt: float = 1) -> Finding |
     expected = usual.rates * now.only(now.tally.tokens).astype(np.float32)[:, None]
     silent = (counts == 0) & (expected > MIN_EXPECTED)
     varied = now.variety >= np.maximum(USUAL_VARIETY * usual.variety, SMALL_VOCABULARY)
+    wide = varied | np.isnan(now.variety) & (upper_median(ratio(now.spread, usual.spread)) > SAME_SPREAD)
     # Once a loop has partly been learned, its active experts fit well, and only its silent ones seem out of place.
-    silent &= varied[:, None] | (usual.rates * spans.silences <= MIN_EXPECTED)
+    silent &= wide[:, None] | (usual.rates * spans.silences <= MIN_EXPECTED)
     rows, columns = np.divmod(np.flatnonzero(silent), counts.shape[1])
     mean = expected[rows, columns]
     dispersion = MIN_DISPERSION + 1 / usual.tally.counts[rows, columns]
+    needed = doubt * settings.dead_evidence * np.where(wide, WIDE_SHARE, 1)
     # This is an upper bound on the evidence, since the penalty below is at least 1 for each silent expert. Most windows
     # fall short of it, and are spared the rest.
-    if not (np.bincount(rows, np.log1p(dispersion * mean) / dispersion - 1) > settings.dead_evidence).any():
+    if not (np.bincount(rows, np.log1p(dispersion * mean) / dispersion - 1, len(counts)) > needed).any():
         return None
     # Sampling alone gives a count this many times its mean as variance, since the reference is a sample too.
     chance = (1 + ratio(now.tally.tokens, usual.tally.tokens)).astype(np.float32)
     from_traffic = raised_to_upper_quartile(_dispersion_of_losses(counts, expected, chance))
-    dispersion = dispersion + settings.contrast / 2 * from_traffic[rows]
+    dispersion = dispersion + settings.contrast / 2 * (from_traffic * np.where(wide, WIDE_SHARE, 1))[rows]
     repeats = max(quantile(_repeats(counts, expected, chance, varied), 0.5), 1)
     surprise = np.minimum(np.log1p(dispersion * mean) / dispersion, mean / repeats)
     # Some of many experts are silent by chance, so the log of the number of ways to pick that many is subtracted.
@@ -77,7 +84,7 @@ def _silent(now: View, usual: View, spans: Spans, doubt: float = 1) -> Finding |
     silent[rows, columns] = unlikely = surprise > MIN_SURPRISE
     picked = silent.sum(axis=1)
     penalty = picked * np.log(np.e * experts / np.maximum(picked, 1))
-    strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - penalty) / (doubt * settings.dead_evidence)
+    strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - penalty) / needed
     share = load_on(usual, silent)
     return Finding(
         (strength > 1) & ~explained_by_input(now, usual, strength, settings),

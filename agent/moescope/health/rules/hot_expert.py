@@ -20,7 +20,7 @@ from moescope.settings.conditions import ConditionSettings
 
 MIN_GROWTH = 1.6  # A busy expert that grows by less than this factor has only met its kind of text.
 MIN_LEAD = 0.32  # The least gain as an angle: from no tokens to 10%, or from 25% to 56%.
-PASSING_DISCOUNT = 4  # Other experts' gains that do not last the whole span say less about traffic, by this factor.
+PASSING_DISCOUNT = 2.8  # Other experts' gains that do not last a whole window say less about traffic, by this factor.
 CHANCE_JUMP = 3  # Between two stretches of N tokens, chance moves some expert by this over sqrt(N), as an angle.
 PIECE = 2  # buckets
 REQUEST = (
@@ -54,7 +54,8 @@ def _above_reference(spans: Spans, length: int, usual: View) -> Finding | None:
     idlest = angle(quarters.min(axis=0)) - usual.angles
     leaders = _leaders(idlest)
     steady, by_turns = (_by_traffic(gains, leaders) for gains in (idlest, now.angles - usual.angles))
-    strength = idlest[leaders] / (MIN_LEAD + settings.contrast * steady + by_turns / PASSING_DISCOUNT)
+    discount = PASSING_DISCOUNT * np.sqrt(length / BUCKETS)
+    strength = idlest[leaders] / (MIN_LEAD + settings.contrast * steady + by_turns / discount)
     strength = np.where(explained_by_input(now, usual, strength, settings), 0, strength)
     return _finding(leaders, now.rates[leaders], usual.rates[leaders], strength, length, settings)
 
