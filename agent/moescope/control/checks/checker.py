@@ -97,6 +97,11 @@ class Checker:
         self._timing.forget()
         self.tick(self.engine.now)
 
+    def take_report(self, report: CheckReport) -> None:
+        """Of a check that was run elsewhere, on an engine that cannot be asked for one, as in the demo."""
+        self._reports, self._judged = {0: report}, (self._signs(), self.engine.now)
+        self.tick(self.engine.now)
+
     def latest(self, replica: int | None = None) -> Check:
         """By default that of the worst replica."""
         if (check := self._worst_check() if replica is None else self._checks.get(replica)) is None:
