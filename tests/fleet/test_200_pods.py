@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import resource
 import signal
@@ -23,6 +24,7 @@ from tests.support.traffic import Router
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 PODS = 200
+STALE_SECONDS = 300  # On a busy machine the one thread takes long to come round to an engine again.
 WAVES = (1, 5, 21, 85, 200)  # pods that have been touched by the end of each
 
 
@@ -45,9 +47,9 @@ class LightEngine(StandInEngine):
 
 
 @contextlib.contextmanager
-def light_agent(folder, address, peers):
+def light_agent(folder, address):
     """It answers requests, and has no loop of its own."""
-    settings = LiveSettings({"dir": folder.root, "peers": peers, "token": TOKEN})
+    settings = LiveSettings({"dir": folder.root, "token": TOKEN, "stale_seconds": STALE_SECONDS})
     agent = Agent(settings, f"http://{address}")
     with Listener("127.0.0.1", int(address.partition(":")[2])) as listener, answering(create_app(agent), listener):
         yield agent
@@ -81,19 +83,19 @@ def fleet(tmp_path_factory):
     """The first agent, which carries out the commands, has a process of its own."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with fleet_of(tmp_path_factory.mktemp("fleet"), PODS) as fleet, contextlib.ExitStack() as stack:
-        first = fleet.agent(0, own_process=True)
+        first = fleet.agent(0, own_process=True, stale_seconds=str(STALE_SECONDS))
         fleet.here, fleet.engines = ("--dir", first.folder.root), Engines([LightEngine(first.folder, None)])
         for slot, address in enumerate(fleet.addresses[1:]):
             folder = Folder(fleet.home / f"light-{slot}")
-            fleet.engines.append(
-                LightEngine(folder, stack.enter_context(light_agent(folder, address, fleet.addresses)))
-            )
+            fleet.engines.append(LightEngine(folder, stack.enter_context(light_agent(folder, address))))
         fleet.engines.expect()
         fleet.cards = lambda: [
             card.engines[0] for card in survey(fleet.addresses, TOKEN).cards.values() if card.engines
         ]
         for _ in range(6):  # until each has a baseline
             fleet.engines.work()
+        gc.freeze()  # A collection of 200 applications would stop them all for seconds.
+        stack.callback(gc.unfreeze)
         with repeating(fleet.engines.work, pause=0.5):
             yield fleet
 

@@ -17,7 +17,7 @@ from moescope.fleet.waves import Waves
 from moescope.http import checked_peer
 
 _NO_TOKEN = "--all needs the token; run as the agent's user with --dir, or set MOESCOPE_TOKEN"
-_AGENT_SECONDS = 4 * TIMEOUT_SECONDS  # It may wait for a name server, and then for its peers.
+_AGENT_SECONDS = 6 * TIMEOUT_SECONDS  # It may wait for a name server, and then twice for its peers.
 
 T = TypeVar("T")
 

@@ -74,6 +74,8 @@ class Member:
             self._save()
 
     def start_trial(self, order: TrialOrder) -> Trial:
+        if self._trial and self._trial.order.id == order.id:  # The answer to the first try was lost.
+            return self._trial
         if self._trial and not self._trial.ended:
             raise MoescopeError(f"another `rebalance --all` is under way, by {self._trial.order.author.by}")
         self._trial = Trial(order, self.loop)

@@ -103,3 +103,12 @@ def ask_each(
         else:
             answers[target] = future.result()
     return answers, failures
+
+
+def ask_twice(targets: Iterable[K], ask: Callable[[K], T]) -> tuple[dict[K, T], dict[K, str]]:
+    """As `ask_each`, with a second try for those that fail: among hundreds of pods, one is always briefly busy."""
+    targets = list(targets)
+    answers, failures = ask_each(targets, ask)
+    late, failures = ask_each(failures, ask)
+    answers |= late
+    return {target: answers[target] for target in targets if target in answers}, failures

@@ -16,7 +16,7 @@ from typing import Literal, TypeVar
 from moescope.api.control import JobStatus, Request
 from moescope.api.fleet import Card, Decision, Decisions, Order, Progress, TrialOrder, TrialStatus
 from moescope.errors import MoescopeError
-from moescope.fleet.peer import ask_each
+from moescope.fleet.peer import ask_each, ask_twice
 from moescope.fleet.survey import survey
 from moescope.fleet.targets import Target, in_waves, listed, named, pods, steerable, targets_in, unreachable_in
 
@@ -158,14 +158,14 @@ class Waves:
 
     def _ask_trials(self, targets: list[Target], ask: Callable[[Target], TrialStatus]) -> None:
         asked = time.monotonic()
-        answers, failures = ask_each(targets, ask)
+        answers, failures = ask_twice(targets, ask)
         self._trials |= {target: (status, asked) for target, status in answers.items()}
         if failures := failures | {each: status.text for each, status in answers.items() if status.state == "failed"}:
             raise MoescopeError(listed(_by_name(failures)))
 
     def _undo(self, why: str) -> str:
         route = f"fleet/trial/{self.id}"
-        undone, failures = ask_each(self._trials, lambda target: target.call("DELETE", route, object, why=why))
+        undone, failures = ask_twice(self._trials, lambda target: target.call("DELETE", route, object, why=why))
         idle = self._still_pending(list(undone), _RETURN_SECONDS)
         self._outcomes |= {target.name: "undone" + f", but {_IDLE}" * (target in idle) for target in undone}
         self._outcomes |= {target.name: f"lapses by itself: {failure}" for target, failure in failures.items()}
@@ -184,10 +184,9 @@ class Waves:
         def tell(target: Target) -> object:
             return target.call("POST", "fleet/decisions", object, Decisions(time.time(), decided))
 
-        heard, failures = ask_each(targets, tell)
-        again, failures = ask_each(failures, tell)
+        heard, failures = ask_twice(targets, tell)
         self._note_missed(_by_name(failures))
-        return [*heard, *again]
+        return list(heard)
 
     def _still_pending(self, targets: list[Target], seconds: float) -> list[Target]:
         """Waits for the engines to take up what their agents want, and returns those that have not."""
