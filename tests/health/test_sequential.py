@@ -83,6 +83,11 @@ def test_a_trace_that_turns_into_a_short_loop_has_no_dead_experts():
     assert history((router.traffic(4200) + router.traffic(5000, loop=12)).as_trace()) == []
 
 
+def test_three_words_that_share_their_experts_in_one_layer_are_no_collapse():
+    words = np.array([[[0, 1], [2, 3], [4, 5]], [[2, 3], [4, 5], [4, 5]], [[4, 5], [0, 1], [4, 5]]])
+    assert history(Stream(words[np.arange(4096) % 3], 8)) == []
+
+
 def test_a_looping_phrase_beside_a_repeated_token_raises_nothing(random):
     mixed = (ROUTER.traffic(3000, loop=12) + ROUTER.traffic(3000, loop=1))[random.permutation(6000)]
     assert history(PROSE + mixed + PROSE) == history((PROSE + mixed + PROSE).as_trace()) == []

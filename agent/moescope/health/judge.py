@@ -156,7 +156,7 @@ class Judge:
             predecessor=self._view(self.predecessor.tally, REFERENCE_BUCKETS) if self.predecessor else None,
             usable=(self.tokens - self._repeated_at) / self._evidence.bucket_tokens,
             steered=self.tokens - self._steered_at < self.settings.window_tokens,
-            unseen=(self._compared_at, self.tokens),
+            uncompared=(self._compared_at, self.tokens),
         )
         window = spans.latest(BUCKETS)
         self.window = window.tally

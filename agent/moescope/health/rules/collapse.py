@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from moescope.health.rules.spans import SHORT_SPANS, Spans
-from moescope.health.rules.view import View, upper_median
+from moescope.health.rules.view import View
 from moescope.health.verdict import Finding
 from moescope.routing.measures import load_entropy
 from moescope.routing.steps import Array
@@ -24,8 +24,9 @@ FEW_KINDS = 4  # No healthy router treats this many different tokens alike in mo
 MANY_EXPERTS = 3  # Tokens rarely share this many experts by chance, so a larger top-k lowers the bar no further.
 WITNESSED_LIMIT = 0.5  # The share of the limit that applies where only other layers show that the input is varied.
 WIDE_LOAD = 0.55  # A layer that uses this share of its experts, in effect, has had varied input however few they are.
+NEARLY_ALL = 0.85  # It must also use this share at all, where a few tokens could share their experts by chance.
 FLAT_NATS = 1e-4  # A router whose entropy is this close to ln E gives all experts one score. Real ones are 1e-2 away.
-SAME_EXPERTS_NATS = 12  # The odds against layers that choose the same experts by chance: one in 160,000.
+SAME_EXPERTS_NATS = 12  # The odds against layers, or tokens, that choose the same experts by chance: 1 in 160,000.
 
 
 def find(spans: Spans) -> Iterator[Finding]:
@@ -72,9 +73,13 @@ def _by_variety(now: View, settings: ConditionSettings) -> Array:
 
 def _others_show_variety(now: View, settings: ConditionSettings) -> bool:
     """Whether the first layer, or half of all, spread their load more widely than a few repeated tokens could."""
-    choices = np.exp(load_entropy(now.rates)) / now.top_k  # It takes at least this many different tokens.
-    needed = min(settings.min_variety / 2 / min(now.top_k, MANY_EXPERTS), WIDE_LOAD * now.rates.shape[1] / now.top_k)
-    return bool(np.fmax(choices[0], upper_median(choices)) >= needed)
+    experts, top_k = now.rates.shape[1], now.top_k
+    # Each is the least number of different tokens that a layer has had: in effect, and at all.
+    effective, active = np.exp(load_entropy(now.rates)) / top_k, now.only((now.rates > 0).sum(axis=1)) / top_k
+    by_chance = 1 + SAME_EXPERTS_NATS / max(math.log(math.comb(experts, top_k)), 1)  # so many may choose alike
+    wide = effective >= min(settings.min_variety / 2 / min(top_k, MANY_EXPERTS), WIDE_LOAD * experts / top_k)
+    wide &= active >= min(by_chance, NEARLY_ALL * experts / top_k)
+    return bool(wide[0] or 2 * wide.sum() >= now.enough.sum())
 
 
 def _flat(now: View) -> Array:

@@ -30,9 +30,7 @@ MIN_SURPRISE = 2  # A silence that is less surprising than this, in nats, is com
 MAX_SILENT = 0.5  # Where this share of the load or more is silent, repetition is never ruled out.
 MORE_SILENT = 0.2  # of a layer's experts. Two healthy checkpoints differ by less in how many are silent.
 CLOSE_DOUBT = 1.5  # The few tokens just before a span may be one request, so they must give this much more evidence.
-SAME_SPREAD = (
-    0.95  # Where the input is not known, most layers that keep this share of their spread show that it is varied.
-)
+SAME_SPREAD = 0.95  # Unknown input counts as varied if most layers keep this share of their spread.
 WIDE_SHARE = 0.6  # Only a loop silences experts by chance, so varied input needs this share of the evidence and doubt.
 ALIVE = 0.02  # Experts that get this share of their usual load back are alive.
 GOOD_FIT = 0.1  # A CV squared well below the 0.15 that active experts show if repetition silences half of the load.

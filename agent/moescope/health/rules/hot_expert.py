@@ -22,10 +22,8 @@ MIN_GROWTH = 1.6  # A busy expert that grows by less than this factor has only m
 MIN_LEAD = 0.32  # The least gain as an angle: from no tokens to 10%, or from 25% to 56%.
 PASSING_DISCOUNT = 2.8  # Other experts' gains that do not last a whole window say less about traffic, by this factor.
 CHANCE_JUMP = 3  # Between two stretches of N tokens, chance moves some expert by this over sqrt(N), as an angle.
-PIECE = 2  # buckets
-REQUEST = (
-    12  # buckets. A jump may be the start of one request, so it is held to the gain of a span no longer than this.
-)
+PIECE = 2  # buckets: a jump is placed to within this many
+REQUEST = 12  # buckets. A jump may be the start of one request, so it must show the gain of so short a span.
 SCARCITY = 2  # With L layers, traffic counts 1 + this / L^2 times, since few layers say little about it.
 
 

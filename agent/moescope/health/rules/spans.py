@@ -17,7 +17,7 @@ from moescope.settings.conditions import ConditionSettings
 SHORT_SPANS = (2, 4, 8, BUCKETS)
 _LONGER_SPANS = (12, 20, BUCKETS)
 _LEAST_SPAN = 4  # for a comparison, which needs a span with four quarters
-_CLOSEST_BUCKETS = 6
+_CLOSEST_BUCKETS = 6  # Fewer give too rough a reference, and more are likelier to be other traffic.
 REFERENCE_BUCKETS = BUCKETS // 2  # A reference with fewer tokens than these hold is not used.
 
 
@@ -33,8 +33,8 @@ class Spans:
     baseline: View
     predecessor: View | None  # the baseline of a checkpoint whose experts may be numbered otherwise
     usable: float  # latest buckets that came after the last run of one repeated token
-    steered: bool  # the window holds tokens that were
-    unseen: tuple[float, float]  # the positions between which tokens have not been compared yet
+    steered: bool  # whether the window holds steered tokens
+    uncompared: tuple[float, float]  # the positions between which tokens have not been compared yet
     _latest: dict[int, View] = field(default_factory=dict)
 
     def latest(self, buckets: int) -> View:
@@ -56,10 +56,10 @@ class Spans:
 
         Spans that lie within one block all show the same, so the longest of them stands for the others.
         """
-        size, (earlier, now) = self.evidence.bucket_tokens, self.unseen
+        size, (earlier, now) = self.evidence.bucket_tokens, self.uncompared
         every = [self.shortest, *(length for length in _LONGER_SPANS if length > self.shortest)]
         least = max((length for length in every if length <= self.evidence.alike), default=0)
-        due = (length for length in every if 4 * now // (length * size) * (length * size) > 4 * earlier)
+        due = (length for length in every if now - now % (length * size / 4) > earlier)
         return [length for length in due if least <= length <= self.usable]
 
     @cached_property
