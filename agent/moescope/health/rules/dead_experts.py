@@ -66,7 +66,10 @@ def _silent(now: View, usual: View, spans: Spans, doubt: float = 1) -> Finding |
     rows, columns = np.divmod(np.flatnonzero(silent), counts.shape[1])
     mean = expected[rows, columns]
     dispersion = MIN_DISPERSION + 1 / usual.tally.counts[rows, columns]
-    needed = doubt * settings.dead_evidence * np.where(wide, WIDE_SHARE, 1)
+    # A repeated token that ends takes its expert along, so the reference must be as varied too.
+    alike = wide & ~(upper_median(ratio(usual.spread, now.spread)) < SAME_SPREAD)
+    caution = np.where(alike, WIDE_SHARE, 1)
+    needed = doubt * settings.dead_evidence * caution
     # This is an upper bound on the evidence, since the penalty below is at least 1 for each silent expert. Most windows
     # fall short of it, and are spared the rest.
     if not (np.bincount(rows, np.log1p(dispersion * mean) / dispersion - 1, len(counts)) > needed).any():
@@ -74,7 +77,7 @@ def _silent(now: View, usual: View, spans: Spans, doubt: float = 1) -> Finding |
     # Sampling alone gives a count this many times its mean as variance, since the reference is a sample too.
     chance = (1 + ratio(now.tally.tokens, usual.tally.tokens)).astype(np.float32)
     from_traffic = raised_to_upper_quartile(_dispersion_of_losses(counts, expected, chance))
-    dispersion = dispersion + settings.contrast / 2 * (from_traffic * np.where(wide, WIDE_SHARE, 1))[rows]
+    dispersion = dispersion + settings.contrast / 2 * (from_traffic * caution)[rows]
     repeats = max(quantile(_repeats(counts, expected, chance, varied), 0.5), 1)
     surprise = np.minimum(np.log1p(dispersion * mean) / dispersion, mean / repeats)
     # Some of many experts are silent by chance, so the log of the number of ways to pick that many is subtracted.
@@ -83,6 +86,7 @@ def _silent(now: View, usual: View, spans: Spans, doubt: float = 1) -> Finding |
     picked = silent.sum(axis=1)
     penalty = picked * np.log(np.e * experts / np.maximum(picked, 1))
     strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - penalty) / needed
+    strength *= np.where(picked > 1, 1, caution**2)  # One expert alone gets neither allowance.
     share = load_on(usual, silent)
     return Finding(
         (strength > 1) & ~explained_by_input(now, usual, strength, settings),
