@@ -202,6 +202,8 @@ class Worker:
 
     def load_model(self): ...
 
+    def shutdown(self): ...
+
     def reload_weights(self):
         for weight in self.model.parameters():
             weight.data.add_(1)

@@ -11,6 +11,8 @@ from moescope.exchange.tuning import TuningUpdate
 from moescope.hook.engines.sharded import gate_digest
 from moescope.routing.tuning import Tuning
 from tests.support import vllm_cluster
+from tests.support.agent import eventually
+from tests.support.models import published
 from tests.support.vllm_cluster import LAYERS, Cluster, Router, Worker
 
 ALONE = ((5,), (1,), (9,))
@@ -153,3 +155,13 @@ def test_a_monolithic_kernel_takes_a_temperature_and_refuses_a_bias(serve, monke
 
     assert torch.equal(seen[-1], seen[1] / 2)
     assert answer.actions == ("tau",) and "--moe-backend triton" in answer.error
+
+
+def test_a_worker_that_is_shut_down_sends_its_last_heartbeat(serve, folder):
+    worker = Worker(Cluster(), 0)
+
+    def then():
+        worker.shutdown()
+        eventually(lambda: any(state.reports.progress.closed for state in published(folder)), 10)
+
+    assert serve(worker, then).totals.counts.any()

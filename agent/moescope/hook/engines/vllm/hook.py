@@ -80,6 +80,8 @@ class VllmHook:
             with recorder.optional("the experts' time"):
                 kernel = "forward_monolithic" if runners[-1].is_monolithic else "forward_modular"
                 override(runners[-1].routed_experts, kernel, recorder.time_experts)
+        with recorder.optional("the last heartbeat"):
+            intercept(worker, "shutdown", self._close_then_shut_down)
         with recorder.optional("reloads"):
             for seam in seams.RELOADS:
                 intercept(worker, seam.target.name, self._reload_then_relabel)
@@ -139,6 +141,12 @@ class VllmHook:
         finally:
             self._warm = True
             self._report_checkable()
+
+    def _close_then_shut_down(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        # A worker may end without running its exit handlers, and would then seem to have been killed.
+        self.recorder.abandon()
+        self.recorder.publish_soon()
+        return original(*args, **kwargs)
 
     def _report_checkable(self) -> None:
         with self.recorder.optional("checks"):

@@ -34,7 +34,7 @@ CACHE_KEY = Seam("vllm.envs:environment_variables")
 COUNTING = (
     *(INIT_DEVICE, LOAD, WARM_UP, EXECUTE, ROUTE, CONTEXT, MICROBATCH, CACHE_KEY),
     _reads("vllm.v1.worker.worker_base:WorkerWrapperBase", "worker"),
-    _reads(_WORKER, "device get_model model_runner rank vllm_config"),
+    _reads(_WORKER, "device get_model model_runner rank shutdown vllm_config"),
     _reads("vllm.v1.core.sched.output:SchedulerOutput", "total_num_scheduled_tokens"),
     _reads("vllm.config:VllmConfig", "compilation_config kernel_config model_config parallel_config scheduler_config"),
     _reads("vllm.config:CompilationConfig", "cudagraph_mode max_cudagraph_capture_size mode"),
