@@ -129,7 +129,7 @@ def test_a_killed_engine_leaves_a_warning_in_the_log(folder, caplog):
         engine.kill(), engine.wait()
     with caplog.at_level(logging.WARNING):
         monitor.tick(time.monotonic())
-    assert "it was killed, or has crashed" in caplog.text
+    assert "is gone without a last heartbeat" in caplog.text
     assert agent_status(monitor.engines) == "gone"
 
 

@@ -135,9 +135,7 @@ class Progress:
     step_buckets: tuple[int, ...] = ()  # steps by duration, as in a tally; checks are left out
     step_seconds: float = 0.0
     paces: tuple[Pace, ...] = ()
-    expert_paces: tuple[
-        Pace, ...
-    ] = ()  # of one layer's experts, where each rank of a replica has the same work in them
+    expert_paces: tuple[Pace, ...] = ()  # of one layer's experts, where a replica's ranks have the same work in them
 
 
 @dataclass

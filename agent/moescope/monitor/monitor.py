@@ -146,4 +146,4 @@ def _log_end(state: RankState) -> None:
     if progress is None or progress.closed:
         log.info("%s has ended", rank)
     else:
-        log.warning("%s is gone without a last heartbeat: it was killed, or has crashed", rank)
+        log.warning("%s is gone without a last heartbeat: it was killed or stopped by a signal, or has crashed", rank)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from moescope.health.rules.spans import Spans
-from moescope.health.rules.view import View, upper_median
+from moescope.health.rules.view import SMALL_VOCABULARY, View, upper_median
 from moescope.health.verdict import Finding
 from moescope.routing.measures import ratio
 from moescope.routing.steps import Array
@@ -26,7 +26,8 @@ def find(spans: Spans) -> Iterator[Finding]:
         if not agreement < 1 - LOST_AGREEMENT:
             continue
         before, _ = _agreement(usual)
-        limit = min(before, 1) * (1 - LOST_AGREEMENT) - NOISE / np.sqrt(max(compared, 1))
+        noise = NOISE * (2 if now.variety[0] < SMALL_VOCABULARY else 1)  # The same few tokens are compared again.
+        limit = min(before, 1) * (1 - LOST_AGREEMENT) - noise / np.sqrt(max(compared, 1))
         if agreement < limit:
             yield Finding(
                 _judged_layers(now),

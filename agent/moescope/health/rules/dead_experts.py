@@ -32,6 +32,8 @@ MORE_SILENT = 0.2  # of a layer's experts. Two healthy checkpoints differ by les
 CLOSE_DOUBT = 1.5  # The few tokens just before a span may be one request, so they must give this much more evidence.
 SAME_SPREAD = 0.95  # Unknown input counts as varied if most layers keep this share of their spread.
 WIDE_SHARE = 0.6  # Only a loop silences experts by chance, so varied input needs this share of the evidence and doubt.
+# That holds only for several ordinary experts. Rare ones belong to one kind of text, and very busy ones to one token.
+ORDINARY_LOAD, ORDINARY_RATE = 0.1, 4  # their least share of the load, and their largest rate over the mean
 ALIVE = 0.02  # Experts that get this share of their usual load back are alive.
 GOOD_FIT = 0.1  # A CV squared well below the 0.15 that active experts show if repetition silences half of the load.
 
@@ -86,8 +88,9 @@ def _silent(now: View, usual: View, spans: Spans, doubt: float = 1) -> Finding |
     picked = silent.sum(axis=1)
     penalty = picked * np.log(np.e * experts / np.maximum(picked, 1))
     strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - penalty) / needed
-    strength *= np.where(picked > 1, 1, caution**2)  # One expert alone gets neither allowance.
     share = load_on(usual, silent)
+    ordinary = (picked > 1) & (share > ORDINARY_LOAD) & (share < ORDINARY_RATE * picked / experts)
+    strength *= np.where(ordinary, 1, caution**2)
     return Finding(
         (strength > 1) & ~explained_by_input(now, usual, strength, settings),
         share,

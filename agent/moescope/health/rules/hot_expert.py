@@ -21,7 +21,9 @@ from moescope.settings.conditions import ConditionSettings
 MIN_GROWTH = 1.6  # A busy expert that grows by less than this factor has only met its kind of text.
 MIN_LEAD = 0.32  # The least gain as an angle: from no tokens to 10%, or from 25% to 56%.
 PASSING_DISCOUNT = 2.8  # Other experts' gains that do not last a whole window say less about traffic, by this factor.
+OWN_LAYER = 1.7  # Those in the expert's own layer count this much more, since some layers follow the topic closely.
 CHANCE_JUMP = 3  # Between two stretches of N tokens, chance moves some expert by this over sqrt(N), as an angle.
+MANY_EXPERTS = 32  # Among fewer, the largest move by chance is smaller.
 PIECE = 2  # buckets: a jump is placed to within this many
 REQUEST = 12  # buckets. A jump may be the start of one request, so it must show the gain of so short a span.
 SCARCITY = 2  # With L layers, traffic counts 1 + this / L^2 times, since few layers say little about it.
@@ -51,7 +53,8 @@ def _above_reference(spans: Spans, length: int, usual: View) -> Finding | None:
         return None
     idlest = angle(quarters.min(axis=0)) - usual.angles
     leaders = _leaders(idlest)
-    steady, by_turns = (_by_traffic(gains, leaders) for gains in (idlest, now.angles - usual.angles))
+    steady, overall = _by_traffic(idlest, leaders), now.angles - usual.angles
+    by_turns = np.fmax(_by_traffic(overall, leaders), OWN_LAYER * np.where(leaders, 0, overall).max(axis=1))
     discount = PASSING_DISCOUNT * np.sqrt(length / BUCKETS)
     strength = idlest[leaders] / (MIN_LEAD + settings.contrast * steady + by_turns / discount)
     strength = np.where(explained_by_input(now, usual, strength, settings), 0, strength)
@@ -60,13 +63,13 @@ def _above_reference(spans: Spans, length: int, usual: View) -> Finding | None:
 
 def _sudden(spans: Spans) -> Iterator[Finding]:
     """The expert jumped at a moment when no other did, and has stayed up. This holds however the traffic goes on."""
-    settings, now = spans.settings, spans.latest(spans.shortest)
+    settings, now, size = spans.settings, spans.latest(spans.shortest), spans.evidence.bucket_tokens
     busy = now.rates > _limit(np.zeros(1), REQUEST, settings)
     if not (now.rates[busy] > _limit(spans.evidence.lowest_rates(busy), REQUEST, settings)).any():
         return
     rates = spans.evidence.pieces(PIECE, BUCKETS // PIECE)
     least = np.minimum.accumulate(rates[::-1], axis=0)[::-1]
-    chance = CHANCE_JUMP / np.sqrt(2 * PIECE * spans.evidence.bucket_tokens)
+    chance = CHANCE_JUMP * min(np.emath.logn(MANY_EXPERTS, rates.shape[2]), 1) / np.sqrt(2 * PIECE * size)
     # The jump lies within the piece before `first`, and two more before that show how things were.
     for first in range(3, len(rates) + 1 - spans.shortest // PIECE):
         before, length = rates[first - 3 : first - 1].mean(axis=0), min((len(rates) - first) * PIECE, REQUEST)

@@ -39,9 +39,7 @@ def checkable(worker: Any, position: VllmRank, device: int | None, reloads: int)
     config, address = worker.vllm_config, os.environ.get(_ADDRESS)
     parallel, route, routes = config.parallel_config, None, 1
     if parallel.data_parallel_size > 1 and not parallel.data_parallel_external_lb:
-        if (
-            parallel.data_parallel_hybrid_lb
-        ):  # Each machine's server has only its own replicas, and numbers them from 0.
+        if parallel.data_parallel_hybrid_lb:  # Each machine's server numbers only its own replicas, from 0.
             route, routes = parallel.data_parallel_rank_local, parallel.data_parallel_size_local
         else:
             route, routes = position.replica, parallel.data_parallel_size
