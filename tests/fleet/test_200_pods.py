@@ -10,7 +10,9 @@ import time
 
 import pytest
 
+from moescope.api.fleet import Decisions
 from moescope.exchange.folder import Folder
+from moescope.fleet.peer import Peer
 from moescope.fleet.survey import survey
 from moescope.server.agent import Agent
 from moescope.server.app import create_app
@@ -94,6 +96,8 @@ def fleet(tmp_path_factory):
         ]
         for _ in range(6):  # until each has a baseline
             fleet.engines.work()
+        for address in fleet.addresses:  # FastAPI builds a route at its first use, too slowly for 200 at once.
+            Peer(f"http://{address}", TOKEN).call("POST", "fleet/decisions", object, Decisions(0, []), timeout=60)
         gc.freeze()  # A collection of 200 applications would stop them all for seconds.
         stack.callback(gc.unfreeze)
         with repeating(fleet.engines.work, pause=0.5):
