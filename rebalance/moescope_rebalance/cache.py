@@ -21,6 +21,11 @@ class CacheChoice:
     limit: Literal["maximum", "memory"] | None  # what keeps `size` below `needed`
 
 
+def scaled_to(ratios: Array, size: int, measured: float) -> Array:
+    """`MissCurve`'s ratios [E + 1] for a cache with another policy, which at `size` misses `measured` of the routes."""
+    return np.minimum(ratios * measured / ratios[size], 1) if ratios[size] > 0 and measured > 0 else ratios
+
+
 def choose_size(
     ratios: Array, target: float, *, size: int, maximum: int, slot_bytes: float, free_bytes: float
 ) -> CacheChoice | None:

@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import json
 import os
 import sys
@@ -182,6 +183,33 @@ def paged_experts_count_beyond_their_resident_slots():
         rank = Rank(moe={"quant_method": paged, "_num_global_routed": 3, "_num_local_routed": 3})
         rank.step(40, lambda: rank.layers(REAL[:40]))
         expect([rank.state()], REAL[:40])
+
+
+def the_misses_of_paged_experts_are_the_routes_to_those_that_sglang_loads():
+    if not importlib.util.find_spec("sglang.srt.layers.moe.paged_experts"):
+        return  # They came with 0.5.23.
+    from sglang.srt.layers.moe.paged_experts.residency import DeviceResidency, LRUPolicy, plan_waves
+
+    for on_device in (None, DeviceResidency(EXPERTS, 3, "cpu")):
+        policy, store = LRUPolicy(3), SimpleNamespace(host={"up": torch.zeros(EXPERTS, 4), "down": torch.zeros(1, 1)})
+        executor = SimpleNamespace(policy=None if on_device else policy, device_residency=on_device)
+        paged = SimpleNamespace(num_experts=EXPERTS, num_resident=3, executor=executor, store=store)
+        misses = loads = 0
+        with ranked():
+            rank = Rank(moe={"quant_method": paged})
+            rank.hook.steering.start(0)
+            for rows in REAL[:60].split([1] * 20 + [2] * 10 + [20]):
+                rank.step(len(rows), lambda rank=rank, rows=rows: rank.layers(rows))
+                ids = rows.topk(TOP_K).indices
+                loaded = [expert for wave in plan_waves(policy, ids.unique().tolist()) for expert, _ in wave.loads]
+                misses, loads = misses + sum(int((ids == expert).sum()) for expert in loaded), loads + len(loaded)
+                if on_device:
+                    on_device.store_from(policy)
+            state = rank.state()
+        totals, status = state.totals, state.reports.cache
+        assert (totals.cache_lookups[0], totals.cache_misses[0], totals.cache_bytes[0]) == (120, misses, loads * 20)
+        assert 0 < loads < misses < 120 and (status.size, status.maximum, status.slot_bytes) == (3, EXPERTS, 40)
+        assert status.flag in state.reports.steering.refusals["cache_size"]
 
 
 def a_batch_larger_than_the_buffers_is_counted_whole():

@@ -107,7 +107,12 @@ class Rank:
         )  # fmt: skip
         vars(experts).update(moe)
         self.runner = SimpleNamespace(
-            device="cpu", model=experts, model_config=CONFIG, forward_pass_id=0, startup_weight_load=None
+            device="cpu",
+            model=experts,
+            model_config=CONFIG,
+            forward_pass_id=0,
+            startup_weight_load=None,
+            eplb_manager=None,
         )
         layers = [SglangLayer(router.layer_id, experts, router, None) for router in self.routers]
         self.hook = plugin._hook = SglangHook(self.runner, layers, dict(absent))

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from moescope.collectors.metric import ENGINE, Metric, Sample
+from moescope.control.advice import cache_choice
 from moescope.monitor.engine import Engine
 from moescope.monitor.monitor import Monitor
 from moescope.routing.measures import ratio
+from moescope.settings.agent import Settings
 
 CURVE_POINTS = 32
 
@@ -20,6 +22,12 @@ SIZE = Metric("moe_cache_size_experts", "gauge", "Resident experts in each layer
 MAXIMUM = Metric("moe_cache_max_size_experts", "gauge", "The size that the cache may grow to.", ENGINE)
 RESIDENT = Metric("moe_cache_resident_bytes", "gauge", "Memory that the resident experts take.", ENGINE)
 FREE = Metric("moe_cache_free_bytes", "gauge", "Free memory where the cache would grow.", ENGINE)
+NEEDED = Metric(
+    "moe_cache_needed_size_experts",
+    "gauge",
+    "The smallest size that is predicted to meet the target for misses.",
+    ENGINE,
+)
 PREDICTED = Metric(
     "moe_cache_predicted_miss_ratio",
     "gauge",
@@ -36,13 +44,13 @@ class CacheCollector:
 
     def collect(self) -> Iterator[Sample]:
         for engine in self._monitor.engines:
-            yield from _samples(engine)
+            yield from _samples(engine, self._monitor.settings())
 
 
-def _samples(engine: Engine) -> Iterator[Sample]:
+def _samples(engine: Engine, settings: Settings) -> Iterator[Sample]:
     labels, window, experts = engine.labels, engine.window, engine.model.experts
     if window.counts.any():
-        ratios = engine.misses.ratios()
+        ratios = engine.miss_ratios
         for size in sorted({-(-point * experts // CURVE_POINTS) for point in range(1, CURVE_POINTS + 1)}):
             yield PREDICTED(ratios[size], *labels, str(size))
     if (status := engine.latest.reports.cache) is None:
@@ -51,10 +59,13 @@ def _samples(engine: Engine) -> Iterator[Sample]:
     yield LOOKUPS(totals.cache_lookups.sum(), *labels)
     yield MISSES(totals.cache_misses.sum(), *labels)
     yield LOADED(totals.cache_bytes.sum(), *labels)
-    yield STALL(totals.cache_stall.sum(), *labels)
+    if not status.flag:
+        yield STALL(totals.cache_stall.sum(), *labels)
     yield HIT_RATIO(1 - float(ratio(window.cache_misses.sum(), window.cache_lookups.sum())), *labels)
     if engine.ranks and not engine.stale:
         yield SIZE(status.size, *labels)
         yield MAXIMUM(status.maximum, *labels)
         yield RESIDENT(status.size * status.slot_bytes, *labels)
         yield FREE(status.free_bytes, *labels)
+        if window.counts.any() and (choice := cache_choice(engine, settings)):
+            yield NEEDED(choice.needed, *labels)

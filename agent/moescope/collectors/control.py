@@ -57,7 +57,7 @@ class ControlCollector:
 
     def _history(self, labels: tuple[str, ...]) -> Iterator[Sample]:
         journal = self._control.journal
-        for action in (*ACTIONS, "reset"):
+        for action in (*ACTIONS, "placement", "reset"):
             for outcome in OUTCOMES:
                 yield TAKEN(journal.counts[*labels, action, outcome], *labels, action, outcome)
         last = {entry.action: entry.time for entry in reversed(journal.of(labels)) if entry.outcome == "applied"}
@@ -67,7 +67,7 @@ class ControlCollector:
     def _tuning(self, engine: Engine) -> Iterator[Sample]:
         labels, loop = engine.labels, self._control.of(engine)
         reconciler = loop.reconciler
-        for entry in in_force(reconciler):
+        for entry in (*in_force(reconciler), *loop.placer.in_force()):
             yield IN_FORCE(1, *labels, entry.action, entry.source)
         for stat, tau in zip(("min", "max"), extremes(reconciler, "tau"), strict=True):
             yield TEMPERATURE(tau, *labels, stat)

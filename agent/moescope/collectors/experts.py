@@ -16,6 +16,12 @@ DEVICE_ROUTES = Metric(
     "A layer's routes by the GPU that holds their expert.",
     (*LAYER, "device"),
 )
+SECONDS = Metric(
+    "moe_expert_step_seconds",
+    "gauge",
+    "Estimated time of each expert in a mean step of the window. Absent where `moe_route_seconds` is.",
+    (*LAYER, "expert"),
+)
 OMITTED = Metric("moe_expert_series_omitted", "gauge", "Series left out for being beyond `expert_series_limit`.")
 
 
@@ -28,7 +34,7 @@ class _Table:
 
 def expert_series(monitor: Monitor) -> bytes:
     """Prometheus' text format. An engine is served whole or not at all, since half a heatmap would mislead."""
-    tables: dict[Metric, list[_Table]] = {ROUTES: [], DEVICE_ROUTES: []}
+    tables: dict[Metric, list[_Table]] = {ROUTES: [], DEVICE_ROUTES: [], SECONDS: []}
     omitted = 0
     with monitor.lock:
         room = monitor.settings().expert_series_limit
@@ -42,6 +48,13 @@ def expert_series(monitor: Monitor) -> bytes:
             tables[ROUTES].append(_Table(engine.labels, engine.model.layers, totals.counts))
             if totals.device_routes.size:
                 tables[DEVICE_ROUTES].append(_Table(engine.labels, engine.model.layers, totals.device_routes))
+        for engine in monitor.engines:  # Estimates take only the room that counts leave.
+            if (cost := engine.imbalance) and cost.is_good and (counts := engine.window.counts).any():
+                if counts.size > room:
+                    omitted += counts.size
+                    continue
+                room -= counts.size
+                tables[SECONDS].append(_Table(engine.labels, engine.model.layers, cost.expert_seconds(counts)))
         monitor.ledger.save()
     parts = [_heading(OMITTED), b"%s %d\n" % (OMITTED.name.encode(), omitted)]
     for metric, filled in tables.items():
@@ -62,7 +75,7 @@ def _template(metric: Metric, labels: tuple[str, str], layers: tuple[int, ...], 
     """Every line of a table, with a placeholder for each value."""
     model, engine = (_escaped(label).replace("%", "%%") for label in labels)
     start = f'{metric.name}{{model="{model}",engine="{engine}",layer="'
-    value = "%d" if metric is ROUTES else "%.1f"
+    value = {ROUTES: "%d", DEVICE_ROUTES: "%.1f", SECONDS: "%.3g"}[metric]
     ends = ["", *(f'",{metric.labels[-1]}="{column}"}} {value}\n' for column in range(columns))]
     return b"".join(f"{start}{layer}".join(ends).encode(errors="replace") for layer in layers)
 

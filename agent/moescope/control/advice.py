@@ -24,13 +24,20 @@ def needed_actions(engine: Engine) -> dict[str, list[Verdict]]:
 def cache_choice(engine: Engine, settings: Settings) -> CacheChoice | None:
     """The smallest cache at which its condition resolves."""
     cache, target = engine.latest.reports.cache, settings.conditions.cache_misses * (1 - settings.conditions.hysteresis)
-    return choose_size(engine.misses.ratios(), target, **vars(cache)) if cache else None
+    if cache is None:
+        return None
+    room = {"maximum": cache.maximum, "slot_bytes": cache.slot_bytes, "free_bytes": cache.free_bytes}
+    return choose_size(engine.miss_ratios, target, size=cache.size, **room)
 
 
 def advice(action: str, engine: Engine, settings: Settings) -> tuple[str, str]:
     """A sentence, and the command to run next."""
     reports = engine.latest.reports
     if action == "cache_size" and reports.cache and (choice := cache_choice(engine, settings)):
+        if reports.cache.flag:
+            more = (choice.needed - reports.cache.size) * reports.cache.slot_bytes / (1 << 30)
+            text = f"About {choice.needed} resident experts a layer would meet the target, in {more:.2f} GiB more."
+            return f"{text} Restart the engine with `{reports.cache.flag} {choice.needed}`.", ""
         text = f"A cache of {choice.size} experts a layer would miss {choice.miss_ratio:.1%} of routes."
         if choice.limit:
             text += f" It needs {choice.needed}, which its {choice.limit} does not allow."
@@ -38,10 +45,11 @@ def advice(action: str, engine: Engine, settings: Settings) -> tuple[str, str]:
     if action == "capacity_factor" and reports.capacity_factor is not None:
         command = f"rebalance --capacity-factor {reports.capacity_factor * settings.controller.capacity_step:.3g}"
         return "More capacity would drop fewer routes, and take more memory and time.", command
+    plan = "rebalance plan --apply" if reports.balancer and not reports.balancer.refusal else "rebalance plan"
     return {
         "tau": ("A temperature can restore the baseline's entropy.", "rebalance --tau auto --dry-run"),
         "bias": ("A selection bias can even out the experts, at a cost in quality.", "rebalance --bias 0.2 --dry-run"),
-        "placement": ("A new placement can even out the GPUs, and changes no output.", "rebalance plan"),
+        "placement": ("A new placement can even out the GPUs, and changes no output.", plan),
     }.get(action, ("The engine does not say what its limit is.", ""))
 
 

@@ -13,6 +13,8 @@ from moescope.control.config import ConfigFollower
 from moescope.control.jobs import Job
 from moescope.control.journal import Journal
 from moescope.control.manual import carry_out, check_request
+from moescope.control.placement.placer import ACTION as PLACEMENT
+from moescope.control.placement.placer import Placer
 from moescope.control.reconciler import Reconciler
 from moescope.errors import MoescopeError
 from moescope.exchange.rank import EngineKey
@@ -31,6 +33,7 @@ class EngineLoop:
         self.reconciler = reconciler
         self.checker = checker
         self.controller = Controller(reconciler)
+        self.placer = Placer(reconciler, checker)
         self.config = ConfigFollower(reconciler)
         self._changing: list[Job] = []  # a person's latest request that is not a dry run
         self._dry_runs: list[Job] = []
@@ -45,6 +48,7 @@ class EngineLoop:
         # A change that only waits for an idle rank must not hold up the controller.
         busy = any(job.state in ("sampling", "measuring") for job in self._changing)
         self.controller.tick(now, frozen=frozen, may_start=not busy)
+        self.placer.tick(now, frozen=frozen)
 
     def start(self, request: Request, author: Author) -> Job:
         """A dry run disturbs no other job."""
@@ -59,11 +63,14 @@ class EngineLoop:
             self._dry_runs.append(job)
         else:
             self._changing = [job]
+        if request.reset:
+            self.placer.reset(author)
         return job
 
     def cancel(self, why: str) -> None:
         self.controller.cancel()
         self.config.cancel()
+        self.placer.cancel(why)
         for job in (*self._changing, *self._dry_runs):
             job.cancel(why)
 
@@ -104,12 +111,17 @@ class ControlLoop:
         """Automatic changes end now, rather than with their leases."""
         for loop in self._loops.values():
             loop.cancel("the agent is stopping")
+            loop.placer.close()
             loop.reconciler.drop(loop.reconciler.changes.of("automatic"), "lapsed", "the agent stopped")
 
     def submit(self, engine: Engine, request: Request, author: Author = NOBODY) -> Job:
         loop = self.of(engine)
         check_request(request, loop.reconciler)
-        self._jobs.append(job := loop.start(request, author))
+        return self.remember(loop.start(request, author))
+
+    def remember(self, job: Job) -> Job:
+        """So that whoever has asked for it can follow it."""
+        self._jobs.append(job)
         if len(self._jobs) > _REMEMBERED_JOBS:
             self._jobs.popleft().cancel("too many later requests are waiting")
         return job
@@ -135,12 +147,12 @@ class ControlLoop:
             raise MoescopeError(f"done, but only until the agent restarts: {error}") from None
 
     def describe(self, engine: Engine) -> EngineControl:
-        reconciler = self.of(engine).reconciler
+        reconciler, placer = self.of(engine).reconciler, self.of(engine).placer
         return EngineControl(
             *engine.labels,
             frozen=self.frozen,
-            auto=allowed(reconciler.settings()),
-            in_force=status.in_force(reconciler),
+            auto=allowed(reconciler.settings()) + [PLACEMENT] * placer.automatic,
+            in_force=status.in_force(reconciler) + placer.in_force(),
             pending=status.pending(reconciler),
             recommendations=[
                 self._recommendation(engine, action, verdicts[0].condition)
@@ -153,11 +165,12 @@ class ControlLoop:
     def _recommendation(self, engine: Engine, action: str, condition: str) -> Recommendation:
         controller, settings = self.of(engine).controller, self.monitor.settings()
         text, command = advice(action, engine, settings)
-        if action in allowed(settings):
-            why = (
-                "automation is frozen"
-                if self.frozen
-                else controller.held_back(action) or controller.stopped.get(action)
-            )
-            text += f" The controller has stopped: {why}." if why else " The controller is seeing to it."
+        if action == PLACEMENT and (placer := self.of(engine).placer).automatic:
+            why = placer.held_back or placer.stopped
+        elif action in allowed(settings):
+            why = controller.held_back(action) or controller.stopped.get(action, "")
+        else:
+            return Recommendation(action, condition, text, command)
+        why = "automation is frozen" if self.frozen else why
+        text += f" The controller has stopped: {why}." if why else " The controller is seeing to it."
         return Recommendation(action, condition, text, command)

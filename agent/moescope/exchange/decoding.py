@@ -40,6 +40,9 @@ def decode_batch(frame: Frame, model: Model) -> Batch:
         steps = Steps(**arrays)
         if steps.counts.shape[1:] != (len(model.layers), model.experts) or steps.phase.max() >= len(PHASES):
             raise ValueError("they do not fit the model")
-        return Batch(steps, float(header["beat"]), device_routes)
+        passes = msgspec.convert(header.get("passes"), list[tuple[int, float]] | None)
+        if passes is not None and len(passes) != len(steps):
+            raise ValueError("not each of them has a number")
+        return Batch(steps, float(header["beat"]), device_routes, passes)
     except (KeyError, TypeError, ValueError) as error:
         raise BadFrame(f"a rank's steps are malformed: {error!r}") from None

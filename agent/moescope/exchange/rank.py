@@ -1,5 +1,6 @@
 """What a rank publishes, and how that is laid out in frames. `decoding` reads them back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from moescope.exchange.frames import Frame
@@ -66,10 +67,11 @@ class Batch:
     steps: Steps
     beat: float
     device_routes: Array | None = None  # [L, D], summed over the steps, under the placement of their time
+    passes: Sequence[tuple[int, float]] | None = None  # each step's number on its rank, and time.monotonic() at its end
 
     def frame(self) -> Frame:
         routes = {} if self.device_routes is None else {"device_routes": self.device_routes}
-        return {"beat": self.beat}, self.steps.arrays() | routes
+        return {"beat": self.beat, "passes": self.passes}, self.steps.arrays() | routes
 
 
 def as_label(text: object) -> str:

@@ -38,6 +38,7 @@ class CacheStatus:
     maximum: int
     slot_bytes: int  # of one expert in every layer
     free_bytes: int  # on the device that has the least room for more of them
+    flag: str = ""  # for an engine's own cache, which moescope neither resizes nor times: what sets its size
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,22 @@ class TuningReport:
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # each action's lowest and highest value
     address: str = ""  # of the schedule that it follows
     reads_schedule: bool = False  # its replica reads that from this folder, wherever rank 0 runs
+
+
+@dataclass(frozen=True)
+class BalancerReport:
+    """The placement order that the rank follows. Only an engine that can move its experts reports it."""
+
+    refusal: str = ""  # why it can follow none
+    nodes: int = 1
+    groups: int = 1  # the router's
+    order: str = ""  # the id of the one in force
+    source: str = ""  # of that order; empty while the engine's own policy places the experts
+    moving: bool = False  # the experts have yet to arrive where it has them
+    step: int = 0  # of the balancer, at which it came into force
+    failed: str = ""  # the id of the last order that could not be followed
+    error: str = ""  # why not
+    problem: str = ""  # why the order's file is being ignored
 
 
 @dataclass(frozen=True)
@@ -150,6 +167,7 @@ class Reports:
     note: str | None = None  # a sentence for the page
     steering: TuningReport | None = None
     forecast: DryRunReport | None = None
+    balancer: BalancerReport | None = None
     cache: CacheStatus | None = None
     capacity_factor: float | None = None
     checkable: Checkable | None = None

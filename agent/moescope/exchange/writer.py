@@ -8,6 +8,7 @@ import secrets
 import shutil
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import BinaryIO
@@ -47,8 +48,13 @@ class RankWriter:
         self._usage_due = 0.0
         self._lock: BinaryIO | None = None
 
-    def add(self, steps: Steps, device_routes: Array | None = None) -> None:
-        """Counts the steps. Without `device_routes` [L, D], they follow from `placement`, if there is one."""
+    def add(
+        self, steps: Steps, device_routes: Array | None = None, passes: Sequence[tuple[int, float]] | None = None
+    ) -> None:
+        """Counts the steps. Without `device_routes` [L, D], they follow from `placement`, if there is one.
+
+        `passes` are as in a Batch.
+        """
         steps = replace(steps, counts=_narrowed(steps.counts))
         tally = Tally.of(steps, capacity_factor=None)
         if device_routes is None and self.placement is not None:
@@ -59,8 +65,8 @@ class RankWriter:
         room = self._steps_bytes // 2
         if steps.counts.nbytes > room:
             steps = steps.thinned(max(2, room // (4 * tally.counts.size)))
-            steps = replace(steps, counts=_narrowed(steps.counts))
-        self._unwritten.append(Batch(steps, time.monotonic(), device_routes))
+            steps, passes = replace(steps, counts=_narrowed(steps.counts)), None
+        self._unwritten.append(Batch(steps, time.monotonic(), device_routes, passes))
 
     def publish(self) -> None:
         """Writes the new steps, then the totals and a heartbeat. After an OSError, the next call makes up for it."""

@@ -11,16 +11,20 @@ from moescope.exchange.rank import Batch, EngineKey, RankState
 from moescope.exchange.reader import Update
 from moescope.health.engine import EngineHealth
 from moescope.monitor.backlog import Read, blocks
+from moescope.monitor.imbalance import TimedSteps
 from moescope.monitor.ledger import Ledger
+from moescope.monitor.samples import LoadSamples
 from moescope.monitor.window import History, Window
 from moescope.routing.actions import ROUTER_ACTIONS
 from moescope.routing.cache import MissCurve
-from moescope.routing.measures import Measures
+from moescope.routing.imbalance import ImbalanceCost
+from moescope.routing.measures import Measures, ratio
 from moescope.routing.model import Model
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
 from moescope.settings.agent import Settings
+from moescope_rebalance.cache import scaled_to
 
 _JUDGE_SECONDS = 0.9
 _IDLE_SECONDS = 5.0
@@ -44,6 +48,8 @@ class Engine:
         self.labels = key[:2]  # model, engine
         self.health = EngineHealth(model, settings, state_dir)
         self.misses = MissCurve(len(model.layers), model.experts)
+        self.samples = LoadSamples(model)
+        self.timed = TimedSteps()
         self.history = History()
         self.steered = False
         self.now = self._since = now
@@ -125,6 +131,22 @@ class Engine:
         return self._measured[1]
 
     @property
+    def miss_ratios(self) -> Array:
+        """As `MissCurve.ratios`. An engine's own cache has another policy, so there they follow its measured misses."""
+        ratios, cache, window = self.misses.ratios(), self.latest.reports.cache, self.window
+        if cache is None or not cache.flag:
+            return ratios
+        return scaled_to(ratios, cache.size, float(ratio(window.cache_misses.sum(), window.cache_lookups.sum())))
+
+    @property
+    def imbalance(self) -> ImbalanceCost | None:
+        """What the busiest GPUs cost in the window. None where steps cannot be set against their routes."""
+        # Ranks in other pods may have shares of each step.
+        if self.stale or self.partial:
+            return None
+        return self.timed.cost(self.now - self._settings().window_seconds)
+
+    @property
     def tokens_per_second(self) -> Array:
         """[phases], over the window."""
         seconds = min(self._settings().window_seconds, max(self.now - self._since, 1.0))
@@ -175,6 +197,11 @@ class Engine:
                 self._since = min(self._since, batch.beat)
                 self._unjudged.append(Read(state, batch, self._tally(state, batch)))
                 new = _plus(new, self._unjudged[-1].tally)
+                if state.identity.kind != "replay" and state.identity.model.layers == self.model.layers:
+                    self.samples.feed(state.identity.rank, batch.steps, batch.beat, settings.window_seconds)
+                    self.timed.feed(state, batch)
+        self.timed.settle(self.ranks)
+        self.samples.expire(now - settings.window_seconds)
         # Ranks publish by turns, and judging them together costs less.
         if len(self._numbers) < 2 or now - self._judged_at >= _JUDGE_SECONDS:
             self._judge()
@@ -188,6 +215,7 @@ class Engine:
     def restarted(self) -> None:
         """The next ranks may be fewer or more than the last."""
         self._numbers.clear()
+        self.timed = TimedSteps()
 
     def _predict_misses(self, state: RankState, batch: Batch) -> None:
         # A cache serves one rank's steps in their order, so one rank stands for all, until it falls idle or ends.

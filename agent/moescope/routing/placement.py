@@ -60,3 +60,12 @@ class Placement:
     def where(self, layers: Array, other: Placement) -> Placement:
         """This placement in the `layers` [L] that are true, and `other` in the rest."""
         return Placement(np.where(layers[:, None], self.slots, other.slots), self.devices)
+
+
+def fault_of(slots: Array, shape: tuple[int, ...], experts: int) -> str:
+    """Why an engine with a table of that shape cannot hold its experts in these slots, or else nothing."""
+    if slots.shape != shape or slots.dtype.kind != "i":
+        return f"the placement must have {shape[0]} layers of {shape[1]} slots, as the engine has"
+    if not all(np.array_equal(np.unique(row), np.arange(experts)) for row in slots):
+        return f"the placement must hold experts 0 to {experts - 1} in each layer, and no others"
+    return ""

@@ -15,6 +15,7 @@ from moescope.collectors.conditions import ConditionsCollector
 from moescope.collectors.control import ControlCollector
 from moescope.collectors.engine import EngineCollector
 from moescope.collectors.gpu import GpuCollector
+from moescope.collectors.imbalance import ImbalanceCollector
 from moescope.collectors.peers import PeersCollector
 from moescope.collectors.process import ProcessCollector
 from moescope.collectors.ranks import RankCollector
@@ -56,6 +57,7 @@ class Agent:
             [
                 RoutingCollector(self.monitor),
                 EngineCollector(self.monitor),
+                ImbalanceCollector(self.monitor),
                 RankCollector(self.monitor),
                 ConditionsCollector(self.monitor),
                 CheckCollector(self.control),

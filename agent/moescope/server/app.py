@@ -16,7 +16,7 @@ from moescope.collectors.experts import expert_series
 from moescope.collectors.scrape import exposition
 from moescope.demo.fault import Fault
 from moescope.errors import MoescopeError
-from moescope.server import check, control, fleet, health, views
+from moescope.server import check, control, fleet, health, placement, views
 from moescope.server.agent import Agent
 from moescope.server.guard import Guard
 
@@ -37,7 +37,8 @@ def create_app(agent: Agent, fault: Fault | None = None) -> FastAPI:
         responses={status: {"description": text} for status, text in _REFUSALS.items()},
     )
     app.add_middleware(Guard, tokens=lambda: agent.tokens)
-    for routes in (views.router(agent, fault), *(part.router(agent) for part in (health, check, control, fleet))):
+    parts = health, check, control, placement, fleet
+    for routes in (views.router(agent, fault), *(part.router(agent) for part in parts)):
         app.include_router(routes, prefix="/api/v1")
     if fault is not None:
         app.include_router(fault.routes())

@@ -10,7 +10,8 @@ from moescope.api.control import LEASE_SECONDS
 from moescope.routing.actions import BIAS, CAPACITY_FACTOR, TAU
 from moescope.settings.files import UserPath
 
-AutoName = Literal["tau", "bias", "capacity", "cache"]  # what `--auto` may list; the cache is automatic anyway
+# What `--auto` may list. The cache is automatic anyway.
+AutoName = Literal["tau", "bias", "capacity", "cache", "placement"]
 
 _TAU, _BIAS, _CAPACITY = TAU.limits, BIAS.limits, CAPACITY_FACTOR.limits
 

@@ -84,7 +84,7 @@ def command(
         )
     if skip_unreachable and not everywhere:
         raise MoescopeError("--skip-unreachable goes only with --all")
-    author, request = _author(reason), {}
+    author, request = author_of(reason), {}
     if changing:
         asked |= {"ttl": parse_duration(ttl), "layers": parse_layers(layers), "dry_run": dry_run, "force": force}
         request = _request(asked, load_bias)
@@ -106,7 +106,7 @@ def command(
         answer = client.call("PUT", "control/freeze", dict, {"frozen": freeze}, **vars(author))
         say("Frozen: the controller takes no action. Changes in force stay until --reset." if freeze else "Unfrozen.")
     if changing:
-        job = _follow(client, client.call("POST", "control/actions", JobStatus, request, **vars(author)), wait, say)
+        job = follow_job(client, client.call("POST", "control/actions", JobStatus, request, **vars(author)), wait, say)
         answer, pending = asdict(job), job.state != "done"
     if save_bias and not pending:
         from moescope.formats.bias import write_bias_file
@@ -124,7 +124,7 @@ def command(
         raise typer.Exit(PENDING)
 
 
-def _author(reason: str) -> Author:
+def author_of(reason: str) -> Author:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # A container's user often has no name.
@@ -151,7 +151,7 @@ def _request(asked: dict[str, Any], bias_file: Path | None) -> dict[str, Any]:
     return request
 
 
-def _follow(client: Client, job: JobStatus, wait: float, say: Callable[[str], None]) -> JobStatus:
+def follow_job(client: Client, job: JobStatus, wait: float, say: Callable[[str], None]) -> JobStatus:
     """Prints the job's lines as they come. `wait` does not limit the measuring, which the agent ends by itself."""
     deadline, said = time.monotonic() + wait, 0
     while True:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from moescope.api.status import PlacementStatus
 from moescope.cli.client import Client
 from moescope.cli.rebalance.prometheus import prometheus_load
 from moescope.errors import MoescopeError, printable, within
 from moescope.formats import STEP_TOKENS, Recording, open_routing, read_load_document, samples
-from moescope.formats.plans import Layout
 from moescope.formats.recording import MAX_TOKENS
 from moescope.routing.model import Parameters
 from moescope_rebalance.placement.planner import most_varying_slots
@@ -32,7 +32,6 @@ class Loads:
     notes: tuple[str, ...] = ()
     depth: int = 0  # all the model's layers, where the source tells of dense ones at the end
     parameters: Parameters | None = None
-    running: Layout | None = None
 
     @property
     def experts(self) -> int:
@@ -121,7 +120,9 @@ def from_agent(client: Client, over: str) -> Loads:
     if over not in ("window", "total"):
         raise MoescopeError(f"from the agent, --over is window or total, not {over!r}; a duration needs --prometheus")
     recording = read_load_document(client.call("GET", "load", object, over=over))
-    now = client.call("GET", "placement", PlacementStatus)
-    running = Layout.of(dict(zip(now.layers, now.slots, strict=True)), now.devices) if now.slots else None
-    notes = ("This agent sees only some of the engine's ranks; --prometheus sees them all.",) if now.partial else ()
-    return Loads(recording.model.layers, Traffic((recording.tally().counts[None, None],)), notes=notes, running=running)
+    counts = recording.tally().counts[None]
+    if over == "window":
+        with suppress(MoescopeError):  # A replay has no samples, nor has an agent of an earlier release.
+            kept = np.load(io.BytesIO(client.call("GET", "placement/samples", bytes)))
+            counts = kept if len(kept) > 1 and kept.shape[1:] == counts.shape[1:] else counts
+    return Loads(recording.model.layers, Traffic((counts[:, None],)))

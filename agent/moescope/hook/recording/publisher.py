@@ -79,7 +79,9 @@ class Publisher:
                     for _ in range(ring.size):  # An engine that never pauses must not hold back the heartbeat.
                         if (slots := ring.take()) is None:
                             break
-                        self.writer.add(*self._records(slots))
+                        placed = slots.infos[0].placement is not None  # Only then does the agent match ranks' steps.
+                        passes = [(info.number, info.ended) for info in slots.infos] if placed else None
+                        self.writer.add(*self._records(slots), passes)
             except Exception as error:
                 self.rings = []
                 self._on_error(error)

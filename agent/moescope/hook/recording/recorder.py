@@ -7,6 +7,7 @@ import logging
 import multiprocessing.util
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -105,6 +106,7 @@ class Recorder:
         self._limits = limits or [RouteLimits()] * len(identity.model.layers)
         self._first_stage = first_stage
         self._reloads = 0
+        self._entered = 0  # passes, also while it is paused
         self._optional_audits = self.optional("audits")
         self.scoring = scoring or identity.model.scoring
         self._sampler = Sampler(identity.model.experts)
@@ -134,6 +136,7 @@ class Recorder:
 
         `context`: the tokens that the requests hold, if it is known. `checking`: some of the tokens are a check's.
         """
+        self._entered += 1
         with self.guard:
             if self._may_record():
                 with self._lock:
@@ -197,6 +200,7 @@ class Recorder:
         """
         with self.guard, self._lock, torch.inference_mode():
             info = SlotInfo(phase, scheduled, self.identity.model.top_k, self._placement, cache, step.timed)
+            info.number, info.ended = self._entered, time.monotonic()
             device = self._ring.device
             if valid is not None:
                 valid = valid.to(device, non_blocking=self._cuda)

@@ -34,6 +34,8 @@ class SlotInfo:
     placement: Placement | None
     cache: Array | None = None  # [4, L] lookups, misses, bytes, seconds
     timed: Pass | None = None  # the pass whose time is the step's
+    number: int = 0  # of the pass. Ranks in lockstep count alike.
+    ended: float = 0.0  # time.monotonic()
     weight: float | None = None  # that of the sample of logits; None if none was examined
     excerpt: Excerpt = field(default_factory=Excerpt)
     arena_used: int = 0

@@ -33,6 +33,7 @@ SPANS = {
     "OWN_BACKEND": ("0.5.23", "1.0.1"),
     "RANKS": ("0.5.18", "0.5.20"),
     "RESIDENT": ("0.5.23", "1.0.1"),
+    "MOST_RESIDENT": ("1.0.1", "1.0.1"),
     "PAGED_EXPERTS": ("0.5.23", "1.0.1"),
     "MXFP4_METHOD": ("0.5.23", "1.0.1"),
     "REDUCE_PARTIALS": ("0.5.22", "1.0.1"),
@@ -53,6 +54,11 @@ def test_every_supported_release_has_every_part_and_every_field(release):
 def test_a_name_is_in_the_releases_that_are_expected_to_have_it(name):
     first, last = map(RELEASES.index, SPANS.get(name, (RELEASES[0], RELEASES[-1])))
     assert [release for release in RELEASES if has(release, DECLARED[name])] == RELEASES[first : last + 1]
+
+
+@pytest.mark.parametrize("release", RELEASES[RELEASES.index("0.5.23") :])
+def test_releases_with_paged_experts_show_which_are_resident(release):
+    assert missing_in(f"sglang-{release}", seams.PAGING) == []
 
 
 def test_the_plugin_reaches_sglang_only_through_its_seams():

@@ -17,6 +17,8 @@ SOMEWHERE = {
     "CHECKS": range(30, 37),
     "UNKNOWN_LAYERS": range(30, 37),
     "MICROBATCH_START": range(33, 37),
+    "BALANCER": range(30, 37),
+    "STATIC_PLACEMENT": [36],
     "MONOKERNEL": range(33, 37),
 }
 

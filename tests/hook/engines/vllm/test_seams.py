@@ -163,10 +163,18 @@ def test_without_the_start_of_a_microbatch_it_is_worked_out(serve, warnings):
     assert state.totals.counts.tolist() == worker.cluster.expected(replicas=[0]).tolist() and not warnings()
 
 
+def test_without_the_balancers_policy_a_placement_is_refused_and_moves_are_still_followed(serve):
+    state = serve(Worker(CLUSTER, 0))  # This stand-in has no EplbState.
+
+    assert name_of(seams.BALANCER_STEP) in state.reports.balancer.refusal
+    assert state.placement.slots.tolist() == CLUSTER.moves[3] and not state.reports.unavailable
+
+
 def test_those_are_all_the_seams():
     broken = {
         *seams.COUNTING,
         *seams.RECOMPUTATION,
+        *seams.BALANCER,
         seams.MICROBATCH_START,
         seams.SERVER_ARGUMENTS,
         seams.NEW_MODEL,

@@ -10,8 +10,10 @@ import torch
 
 from moescope.exchange.checks import PREFIX
 from moescope.hook.engines.sglang import seams
+from moescope.hook.engines.sglang.balancer import follow_orders
 from moescope.hook.engines.sglang.checks import checkable, checks_in
 from moescope.hook.engines.sglang.layers import SglangLayer, describe, ids_are_slots, read_placement, with_digests
+from moescope.hook.engines.sglang.paging import PagedExperts, is_paged
 from moescope.hook.engines.sglang.ranks import OwnRows, SglangRank, label
 from moescope.hook.engines.sglang.rules import route_limits, routing_rule
 from moescope.hook.engines.sglang.steering import FUSED, SglangSteering, refuse_everything
@@ -33,6 +35,7 @@ CONTEXT_PARALLEL = "Prompts are not counted under context parallelism, since the
 
 _GRAPH_TOKENS = 8192  # no decode graph is wider
 _WARM_UP_TOKENS = 8
+_CACHE = "the paged experts' hits"
 
 
 class _Begun(NamedTuple):
@@ -58,6 +61,8 @@ class SglangHook:
         self.steering: SglangSteering | None = None
         self._layers = layers
         self._reloads = 0
+        self._is_paged = all(is_paged(layer.experts.quant_method) for layer in layers)
+        self._paged: PagedExperts | None = None
         self._position = at = SglangRank.here(runner)
         self._device = device = torch.empty(0, device=runner.device).device
         self._probe_prefix = seams.PROBE_PREFIX.target.value
@@ -98,6 +103,9 @@ class SglangHook:
         if layers[-1].experts.moe_tp_size > 1 and parallel.moe_ep_size == 1 and not seams.is_scattered():
             with self.recorder.optional("the experts' time"):
                 override(layers[-1].experts, "run_moe_core", self.recorder.time_experts)
+        if self._has("placement") and self._has("live placement"):
+            with self.recorder.optional("live placement"):
+                follow_orders(runner, at, self.recorder)
         if self._has("steering"):
             with self.recorder.optional("steering"):
                 self.steering = SglangSteering(runner, layers, self.recorder, at, device)
@@ -161,6 +169,8 @@ class SglangHook:
             if step is None:
                 return _Begun()
             self.rows.staging = staging
+            if self._is_paged and not checks:
+                self._read_residents()
             # A prompt that came as vectors has made-up ids.
             inputs = batch.input_ids if batch.input_embeds is None else signatures(batch.input_embeds)
             phase = self._phase(mode)
@@ -195,8 +205,20 @@ class SglangHook:
                 checks = [check._replace(position=None) for check in checks]
             sampled = sampled if self._wants_logits else 0
             known: dict[str, Any] = {"scheduled": len(share), "inputs": inputs, "positions": positions}
+            if self._paged and not checks and self._has(_CACHE):
+                with self.recorder.optional(_CACHE):
+                    known["cache"] = self._paged.end(staging.ids[:, :counted])
             staging.end(step, phase, counted, sampled, checks=checks, first_row=0 if in_order else None, **known)
             self._follow_placement()
+
+    def _read_residents(self) -> None:
+        if self._has(_CACHE):
+            with self.recorder.optional(_CACHE):
+                if self._paged is None:
+                    methods = [layer.experts.quant_method for layer in self._layers]
+                    self._paged = PagedExperts(methods, self.recorder.identity.model.experts, self._device)
+                    self.recorder.reports.cache = self._paged.status()
+                self._paged.begin()
 
     def _positions(self, batch: Any, phase: int, tokens: int) -> Positions | None:
         """Those of a batch of prompts. Rotary ones for images are kept apart from them, and drafts form trees."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from moescope.hook.engines.loading import weight_digests
 from moescope.hook.engines.sglang import seams
+from moescope.hook.engines.sglang.paging import is_paged
 from moescope.hook.engines.sharded import gate_digest, stated_parameters
 from moescope.hook.facts import model_label
 from moescope.hook.recording.entropy import LOG_SCORES
@@ -127,7 +128,7 @@ def read_placement(model: Model) -> Placement | None:
 def _logical_experts(moe: Any) -> int:
     if seams.LOCATIONS.exists and (metadata := seams.call(seams.LOCATIONS)):
         return int(metadata.num_logical_experts)
-    paged = seams.RESIDENT.of(moe.quant_method, None) is not None  # Then the layer counts only its resident slots.
+    paged = is_paged(moe.quant_method)  # Then the layer counts only its resident slots.
     return int(seams.PAGED_EXPERTS.of(moe.quant_method) if paged else moe._num_global_routed)
 
 

@@ -37,6 +37,7 @@ _CONFIG = "layers.moe.topk:TopKConfig"
 _HASHED = "layers.moe.hash_topk:HashTopK"
 _LOCATIONS = "eplb.expert_location:ExpertLocationMetadata"
 _PARALLEL = "arg_groups.fields.parallel:Parallel"
+_BALANCER = "eplb.eplb_manager:EPLBManager"
 _PAGED = "layers.moe.paged_experts.method:PagedExpertsMoEMethod"
 _STAGE = "batch_overlap.operations:_StageExecutor"
 _RECEIVER = "managers.scheduler_components.request_receiver:SchedulerRequestReceiver"
@@ -64,6 +65,9 @@ START = _seam("managers.scheduler:Scheduler.__init__")
 BROADCAST = _seam(f"{_RECEIVER}._broadcast_reqs_across_ranks", takes="recv_reqs")
 PROCESS = _seam("managers.scheduler:Scheduler.process_input_requests", takes="recv_reqs")
 GENERATE = _seam("managers.scheduler:Scheduler.handle_generate_request", takes="recv_req")
+BALANCER_STEP = _seam(f"{_BALANCER}.on_forward_pass_end")
+BALANCER_POLICY = _seam(f"{_BALANCER}._compute_expert_location_metadata")
+BALANCER_THRESHOLD = _seam(f"{_BALANCER}._check_rebalance_needed")
 
 # What is called or read.
 REGISTER = _seam("plugins.hook_registry:HookRegistry.register", takes="target hook hook_type")
@@ -83,6 +87,8 @@ GROUP_SIZES = _seam("layers.dp_attention:get_dp_global_num_tokens")
 PADS_GROUPS_ALIKE = _seam("layers.dp_attention:is_dp_max_padding")
 PROBE_PREFIX = _seam("constants:HEALTH_CHECK_RID_PREFIX")
 LOCATIONS = _seam("eplb.expert_location:get_global_expert_location_metadata")
+NEW_LOCATIONS = _seam(f"{_LOCATIONS}.init_by_mapping", takes="model_config physical_to_logical_map")
+EXPERT_GROUPS = _seam("eplb.expert_location:ModelConfigForExpertLocation.from_model_config")
 OWN_RECORDER = _seam("eplb.expert_distribution:get_global_expert_distribution_recorder")
 ROUTER = _seam("layers.moe.topk:TopK", fields="layer_id topk_config is_fp4_experts")
 HASH_ROUTER = _seam(_HASHED, fields="layer_id enable_waterfill")
@@ -101,6 +107,10 @@ PARTS = {
         *(ALL_TO_ALL, GATHERS_FP4, SHARED_PER_RANK, OVERLAPS, GROUP_SIZES, PADS_GROUPS_ALIKE),
     ),
     "placement": (LOCATIONS, MOVE, SET_LOCATIONS),
+    "live placement": (
+        *(BALANCER_STEP, BALANCER_POLICY, BALANCER_THRESHOLD, NEW_LOCATIONS, EXPERT_GROUPS),
+        *(_seam(f"{_BALANCER}.{name}") for name in ("rebalance", "reset_generator")),
+    ),
     "phase": tuple(_seam(f"{_MODE}.{name}") for name in ("is_mixed", "is_decode", "is_target_verify")),
     "logits": (OUTPUT,),
     "recomputation": (GPU_ROUTE, BACKEND),
@@ -117,7 +127,8 @@ PARTS = {
 # Attributes of what those give, which only the tests can check ahead. At run time a missing one fails its reader.
 FIELDS = (
     _seam(_RUNNER, fields="model model_config device is_draft_worker startup_weight_load forward_stream"),
-    _seam(_RUNNER, fields="forward_pass_id"),
+    _seam(_RUNNER, fields="forward_pass_id eplb_manager server_args"),
+    _seam("eplb.expert_location:ModelConfigForExpertLocation", fields="num_groups"),
     _seam("configs.model_config:ModelConfig", fields="model_path hf_text_config dtype vocab_size is_generation"),
     _seam("configs.model_config:ModelConfig", fields="hf_config quantization"),
     _seam(_BATCH, fields="forward_mode input_ids rids tbo_parent_token_range"),
@@ -145,7 +156,7 @@ FIELDS = (
     ),
     _settings("parallel:Parallel", "dp_size dwdp_size nnodes node_rank dist_init_addr"),
     _settings("parallel:Parallel", "enable_dp_attention_local_control_broadcast"),
-    _settings("exec_:ExecMoe", "ep_dispatch_algorithm ep_num_redundant_experts"),
+    _settings("exec_:ExecMoe", "ep_dispatch_algorithm ep_num_redundant_experts elastic_ep_backend"),
     _settings("exec_:ExecGraph", "cuda_graph_config"),
     _settings("schedule:Schedule", "chunked_prefill_size"),
     _settings("serving:Serving", "served_model_name skip_server_warmup skip_tokenizer_init"),
@@ -163,6 +174,13 @@ GROUP_SLOT = _seam("layers.dp_attention:dp_slot_in")  # from 0.5.21
 REDUCE_PARTIALS = _seam("layers.moe.topk:rocm_router_reduce_partials")  # from 0.5.22, and only on ROCm
 MEGA_GATE = _seam("environ:Envs.SGLANG_OPT_DEEPGEMM_MEGA_GATE")  # from 0.5.23
 SHARED_LAYOUT = _seam("configs.shared_experts:SharedExpertsConfig")  # from 0.5.23
+PAGING = (  # from 0.5.23
+    _seam(_PAGED, fields="executor store"),
+    _seam("layers.moe.paged_experts.store:HostExpertStore", fields="host"),
+    _seam("layers.moe.paged_experts.executor:EagerExecutor", fields="device_residency policy"),
+    _seam("layers.moe.paged_experts.residency:LRUPolicy", fields="resident"),
+    _seam("layers.moe.paged_experts.residency:DeviceResidency", fields="expert_slot"),
+)
 
 TOKENS = Field(_BATCH, "global_num_token_non_padded_cpu", "num_token_non_padded_cpu")
 SHARED_SLOTS = Field(_CONFIG, "num_shared_topk_slots", "num_fused_shared_experts")  # also of a HashTopK
@@ -171,6 +189,7 @@ IS_DRAFT = Field(_EXPERTS, "is_draft")
 OWN_BACKEND = Field(_CONFIG, "runner_backend")
 RANKS = Field(_RUNNER, "ps")
 RESIDENT = Field(_PAGED, "num_resident")
+MOST_RESIDENT = Field(_PAGED, "max_resident")
 PAGED_EXPERTS = Field(_PAGED, "num_experts")
 MXFP4_METHOD = Field(
     "layers.quantization.mxfp4_flashinfer_trtllm_moe:Mxfp4FlashinferTrtllmMoEMethod", "_bypassed_routing_method"
@@ -193,6 +212,12 @@ def replica(runner: Any) -> tuple[int, int]:
     if parallel.dp_size == 1 or parallel.attn_dp_size > 1:
         return 0, 1
     return RANKS.of(runner, parallel).dp_rank, parallel.dp_size
+
+
+def locations_of(runner: Any, table: Any) -> Any:
+    """The ExpertLocationMetadata for a table of experts [layers, slots]. Older releases want the server's settings."""
+    settings = {"server_args": runner.server_args} if "server_args" in NEW_LOCATIONS.target.positions else {}
+    return NEW_LOCATIONS.target.value(model_config=runner.model_config, physical_to_logical_map=table, **settings)
 
 
 def is_scattered() -> bool:

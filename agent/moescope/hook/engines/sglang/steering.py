@@ -13,11 +13,12 @@ from torch.distributed import distributed_c10d
 from moescope.exchange.tuning import ScheduleReader, TuningUpdate, address_of
 from moescope.hook.engines.sglang import seams
 from moescope.hook.engines.sglang.layers import SglangLayer
+from moescope.hook.engines.sglang.paging import NO_RESIZING, is_paged
 from moescope.hook.engines.sglang.ranks import SglangRank
 from moescope.hook.recording.recorder import Guard, Recorder
 from moescope.hook.steering.router import Steering, armed
 from moescope.hook.steering.tuner import Tuner
-from moescope.routing.actions import PAUSED, ROUTER_ACTIONS
+from moescope.routing.actions import CACHE_SIZE, PAUSED, ROUTER_ACTIONS
 from moescope.routing.tuning import Tuning
 
 NO_COMMON_CHANNEL = (
@@ -134,11 +135,14 @@ class SglangSteering:
             self._recorder.without("steering", refusal)
             self._tune(TuningUpdate("", Tuning()))  # Captured graphs go on reading its buffers.
             self._steering.running[:] = [()] * len(self._layers)
+        refusals = dict.fromkeys(ROUTER_ACTIONS, refusal) if refusal else {}
+        if is_paged(self._layers[0].experts.quant_method):
+            refusals[CACHE_SIZE.name] = NO_RESIZING
         self._tuner = Tuner(
             self._recorder,
             self._steering,
             select=self._select if any(layer.config for layer in self._layers) else None,
-            refusals=dict.fromkeys(ROUTER_ACTIONS, refusal) if refusal else None,
+            refusals=refusals,
             reads_schedule=self._reader is not None,
         )
         if self._update.id:

@@ -20,6 +20,7 @@ from moescope.hook.engines.vllm.steering import make_tuner, update_of
 from moescope.hook.engines.vllm.taps import Tap, hook_layer, make_tap, slow_kernels, takes_capture
 from moescope.hook.facts import identify
 from moescope.hook.override import Method, intercept, override
+from moescope.hook.placement.orders import ELASTIC, refuse
 from moescope.hook.recording.checks import CheckRows
 from moescope.hook.recording.recomputation import RoutingRule
 from moescope.hook.recording.recorder import Recorder, Step
@@ -74,6 +75,8 @@ class VllmHook:
             # Elastic scaling changes the devices under a running engine, so its placement is not followed.
             if len(runners) == len(layers) and not parallel.enable_elastic_ep:
                 follow_placement(runners, worker.model_runner.eplb_state if parallel.enable_eplb else None, recorder)
+        if parallel.enable_elastic_ep:
+            refuse(recorder, ELASTIC)
         # Under plain tensor parallelism each rank has the same work in the experts, and waits for no other there.
         alone = parallel.data_parallel_size == parallel.prefill_context_parallel_size == at.shards == 1
         if alone and parallel.tensor_parallel_size > 1 and moe and not moe.use_ep:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from moescope.hook.engines.vllm import seams
+from moescope.hook.engines.vllm.balancer import follow_orders
 from moescope.hook.override import call_after
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.seams import Target
@@ -33,14 +34,18 @@ def follow_placement(runners: Sequence[Any], balancer: Any, recorder: Recorder) 
         return
     for state in balancer.model_states.values():
         if runners[0] in (balanced := list(state.model.moe_layers)):
-            _follow_moves(state, [balanced.index(runner) for runner in runners], devices, recorder)
+            rows = [balanced.index(runner) for runner in runners]
+            placement = _follow_moves(state, rows, devices, recorder)
+            with recorder.optional("live placement"):
+                follow_orders(balancer, state, rows, placement, recorder)
             return
     recorder.without("placement", "vLLM's balancer does not list the served model's layers")
 
 
-def _follow_moves(state: Any, rows: list[int], devices: int, recorder: Recorder) -> None:
+def _follow_moves(state: Any, rows: list[int], devices: int, recorder: Recorder) -> Placement:
+    """Returns the placement at the start."""
     slots = state.physical_to_logical_map.cpu().numpy().copy()
-    recorder.place(Placement(slots[rows], devices))
+    recorder.place(first := Placement(slots[rows], devices))
 
     def committed(commit: Target, *args: Any, **kwargs: Any) -> None:
         # A draft model has a state of its own. After a move that was missed, the table is no longer known.
@@ -56,3 +61,4 @@ def _follow_moves(state: Any, rows: list[int], devices: int, recorder: Recorder)
 
     for seam in seams.COMMITS:
         call_after(seam.target.owner, seam.target.name, partial(committed, seam.target))
+    return first

@@ -113,6 +113,22 @@ PLACEMENT = (
     _reads(f"{MOE}.config:FusedMoEConfig", "num_experts"),
 )
 
+# Standing in for the balancer's policy.
+BALANCER_STEP = Seam(f"{_EPLB}:EplbState.step", takes=["is_profile"])
+REARRANGE = Seam(f"{_EPLB}:EplbState.rearrange")
+ASYNC_POLICY = Seam(
+    "vllm.distributed.eplb.async_worker:run_rebalance_experts", takes=["model_state", "physical_to_logical_map_cpu"]
+)
+NODE_COUNT = Seam("vllm.distributed.parallel_state:get_node_count")
+BALANCER = (
+    *(BALANCER_STEP, REARRANGE, ASYNC_POLICY, NODE_COUNT),
+    _reads(f"{_EPLB}:EplbState", "expert_rearrangement_step is_async parallel_config policy"),
+    _reads(f"{_EPLB}:EplbModelState", "rebalanced"),
+    _reads("vllm.model_executor.models.interfaces:MixtureOfExperts", "num_expert_groups"),
+    _reads("vllm.config:ParallelConfig", "enable_fault_tolerance eplb_config"),
+)
+STATIC_PLACEMENT = _reads("vllm.config.parallel:EPLBConfig", "rebalance")  # from 0.36
+
 RELOADS = (Seam(f"{_WORKER}.reload_weights"), Seam(f"{_WORKER}.finish_weight_update"))
 
 # The fingerprint of the experts, which is taken as the loader hands them to the model.
@@ -162,6 +178,10 @@ MONOKERNEL = _reads("vllm.config:KernelConfig", "monokernel")  # from 0.33
 
 def uses_monokernel(config: Any) -> bool:
     return bool(getattr(config.kernel_config, "monokernel", False))
+
+
+def rebalances(parallel: Any) -> bool:
+    return bool(getattr(parallel.eplb_config, "rebalance", True))
 
 
 def is_v1(runner: Any) -> bool:
