@@ -10,6 +10,8 @@ def install():
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
     torch.cpu.empty_cache = lambda: None  # The balancer calls it.
     HookRegistry.register("sglang.srt.layers.moe.fused_moe_native.moe_forward_native", local_experts, HookType.REPLACE)
+    # That collective needs NCCL. Without it, SGLang reduces the whole batch and then takes each group's rows.
+    HookRegistry.register("sglang.srt.layers.moe.utils.should_use_dp_reduce_scatterv", lambda: False, HookType.REPLACE)
 
 
 def local_experts(layer, x, topk_output, moe_runner_config):
