@@ -47,8 +47,9 @@ def test_ranks_in_two_pods_move_at_one_step_and_a_reset_hands_back(tmp_path):
         agent = engine.agent = type(agent)(agent.folder, {})
         engine.step()
         assert engine.sources == ["manual"] * 2
-        agent.control.submit(agent.monitor.find(), Request(reset=True))
-        engine.until(lambda: engine.sources == ["", ""])
+        assert "own policy" in agent.control.submit(agent.monitor.find(), Request(reset=True)).lines[-1]
+        assert agent.control.describe(agent.monitor.find()).pending.startswith("a return to the engine's own")
+        engine.until(lambda: engine.sources == ["", ""] and not agent.placer.pending)
         assert len(first.moves) == 1
 
 
@@ -102,6 +103,12 @@ def test_a_table_that_would_lose_an_expert_is_refused_by_the_agent_and_by_the_ho
         write_order(order_path(recorder.folder, recorder.instance), PlacementOrder("lossy", "manual", lossy))
         engine.until(lambda: engine.sources == ["", ""])
         assert "must hold experts 0 to 15" in recorder.reports.balancer.error and len(engine.ranks[1].moves) == 1
+
+
+def test_an_order_that_other_users_could_have_written_is_ignored(tmp_path):
+    with balanced_engine(tmp_path) as engine:
+        engine.agent.folder.agent.chmod(0o777)
+        assert "other users can write" in place(engine).error and not engine.ranks[0].moves
 
 
 def test_a_failed_check_after_the_move_fails_the_request_and_holds_the_loop_back(tmp_path, monkeypatch):

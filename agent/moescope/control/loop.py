@@ -63,8 +63,8 @@ class EngineLoop:
             self._dry_runs.append(job)
         else:
             self._changing = [job]
-        if request.reset:
-            self.placer.reset(author)
+        if request.reset and self.placer.reset(author):
+            job.lines.append("The engine's own policy places the experts again after its next steps.")
         return job
 
     def cancel(self, why: str) -> None:
@@ -153,7 +153,7 @@ class ControlLoop:
             frozen=self.frozen,
             auto=allowed(reconciler.settings()) + [PLACEMENT] * placer.automatic,
             in_force=status.in_force(reconciler) + placer.in_force(),
-            pending=status.pending(reconciler),
+            pending="; ".join(filter(None, (status.pending(reconciler), placer.pending))) or None,
             recommendations=[
                 self._recommendation(engine, action, verdicts[0].condition)
                 for action, verdicts in needed_actions(engine).items()

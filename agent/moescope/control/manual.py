@@ -130,7 +130,7 @@ def _predict(reconciler: Reconciler, changes: list[Change], rows: Array, job: Jo
             )
         predicted.update(moved=layer_mean(forecast.moved[1]), budget=reconciler.settings().controller.budget)
     if "cache_size" in actions:
-        predicted["cache_miss"] = float(engine.misses.ratios()[candidate.cache_size])
+        predicted["cache_miss"] = float(engine.miss_ratios[candidate.cache_size])
         now["cache_miss"] = signals(reconciler.recent())["cache_miss"]
         if math.isnan(predicted["cache_miss"]):
             raise MoescopeError("the agent has seen no steps to predict the cache's misses from")

@@ -1,13 +1,12 @@
 """How the agent tells an engine where its experts are to be. Rank 0 reads the order, and brings it to the others."""
 
 import math
-import stat
 from dataclasses import dataclass
 from pathlib import Path
 
 from moescope.exchange.folder import Folder
 from moescope.exchange.frames import BadFrame, read_frame, write_frame
-from moescope.exchange.users import AGENT_UID, check_owner
+from moescope.exchange.users import AGENT_UID, check_only_agent_writes
 from moescope.routing.steps import Array
 
 
@@ -33,10 +32,7 @@ def write_order(path: Path, order: PlacementOrder) -> None:
 
 def read_order(path: Path) -> PlacementOrder:
     """Raises OSError or BadFrame."""
-    modes = path.lstat().st_mode | (parent := path.parent.lstat()).st_mode
-    check_owner(path.parent, parent.st_uid, AGENT_UID)
-    if modes & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError(f"other users can write to {path.parent}; run chmod -R go-w on it")
+    check_only_agent_writes(path)
     header, arrays = read_frame(path, AGENT_UID)
     try:
         until = math.inf if header["until"] is None else float(header["until"])

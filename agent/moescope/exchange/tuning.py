@@ -7,7 +7,6 @@ differently corrupt the output. That process hands each worker an update, and ea
 import hashlib
 import math
 import os
-import stat
 import threading
 import time
 import weakref
@@ -16,7 +15,7 @@ from pathlib import Path
 
 from moescope.exchange.folder import Folder
 from moescope.exchange.frames import BadFrame, read_frame, write_frame
-from moescope.exchange.users import AGENT_UID, check_owner
+from moescope.exchange.users import AGENT_UID, check_only_agent_writes
 from moescope.routing.actions import ROUTER_ACTIONS
 from moescope.routing.tuning import Tuning
 
@@ -74,10 +73,7 @@ def write_schedule(path: Path, schedule: Schedule) -> None:
 
 def read_schedule(path: Path) -> tuple[Schedule, float]:
     """The schedule, and when it was issued. Raises OSError or BadFrame."""
-    parent = path.parent.lstat()
-    check_owner(path.parent, parent.st_uid, AGENT_UID)
-    if (parent.st_mode | path.lstat().st_mode) & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError(f"other users can write to {path.parent}; run chmod -R go-w on it")
+    check_only_agent_writes(path)
     header, arrays = read_frame(path, AGENT_UID)
     try:
         tunings = [Tuning.unpacked(fields, arrays, f"{at}.") for at, fields in enumerate(header["tunings"])]

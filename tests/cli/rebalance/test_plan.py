@@ -10,10 +10,12 @@ from typer.testing import CliRunner
 
 from moescope.cli.rebalance.plan import app
 from moescope.errors import MoescopeError
+from moescope.exchange.placement import order_path, read_order
+from moescope.exchange.reports import BalancerReport
 from moescope.exchange.writer import RankWriter
 from moescope.routing.placement import Placement
 from moescope.routing.steps import Steps
-from tests.support.agent import eventually, free_port, identity, running_agent
+from tests.support.agent import eventually, free_port, identity, random_steps, running_agent
 from tests.support.planners import RIGS, changing_loads
 from tests.support.prometheus import program, prometheus
 
@@ -220,6 +222,37 @@ def test_from_the_live_agent_it_starts_at_the_engines_own_placement(folder):
         assert figures("--dir", folder.root, "--over", "total") == figures("after.json", "--current", "plan.npz")
         writer.publish()
         assert figures("--url", agent.url, "--devices", 8) == figures("after.json", "--devices", 8)
+
+
+def test_the_live_agents_steps_are_samples_and_apply_says_why_it_moves_nothing(folder):
+    writer = RankWriter(folder, identity(layers=(2, 3, 4), experts=32))
+    writer.placement = Placement.in_order(3, 32, 4)
+    with running_agent(folder) as agent:
+
+        def report(**fields):
+            writer.reports.balancer = BalancerReport(**fields)
+            route = "/api/v1/placement/balancer"
+            eventually(lambda: writer.publish() or fields.items() <= agent.get(route).json().items())
+
+        writer.add(random_steps(writer.identity.model, 40, 4096))
+        report(refusal="it is elastic")
+        assert [figures("--dir", folder.root)[key] for key in ("samples", "unseen_samples")] == [40, 20]
+        with pytest.raises(MoescopeError, match="cannot move the experts: it is elastic"):
+            run("--dir", folder.root, "--apply")
+
+        report(nodes=2, groups=4)
+        assert "Nothing was moved" in run("--dir", folder.root, "--apply")
+        for wrong, words in (("--dense-layers", "3 layers from 3"), ("--devices", "leave out --devices")):
+            with pytest.raises(MoescopeError, match=words):
+                run("--dir", folder.root, "--apply", "after.json", wrong, 1)
+        assert not list(folder.agent.glob("*.placement"))
+
+        writer.publish()
+        arguments = ["--dir", str(folder.root), "--apply", "after.json", "--wait", "0"]
+        pending = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert pending.exit_code == 3 and "needs traffic" in pending.output
+        nodes = read_order(order_path(folder, writer.instance)).slots.reshape(3, 2, -1) // 8
+        assert all(len(set(groups)) == 2 for layer in nodes for groups in layer)
 
 
 def write_history(tmp_path, pods):

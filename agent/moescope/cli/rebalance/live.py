@@ -36,6 +36,16 @@ class LiveEngine:
         if self.balancer.refusal or self.layout is None:
             raise MoescopeError(f"cannot move the experts: {self.balancer.refusal or 'their placement is not known'}")
 
+    def check_fits(self, layers: tuple[int, ...], experts: int) -> None:
+        """For a load from elsewhere than this engine's agent."""
+        assert self.layout is not None
+        own = tuple(self.layout.rows), int(max(map(max, self.layout.rows.values()))) + 1
+        if (layers, experts) != own:
+            theirs, ours = (
+                f"{len(each)} layers from {each[0]}, of {n} experts" for each, n in ((layers, experts), own)
+            )
+            raise MoescopeError(f"the load has {theirs}, and the engine {ours}; see --dense-layers and --experts")
+
     def apply(self, placement: Placement, reason: str, wait: float, say: Callable[[str], None]) -> JobStatus:
         request = {"slots": placement.slots.tolist()}
         job = self.client.call("POST", "placement", JobStatus, request, **vars(author_of(reason)))

@@ -112,10 +112,8 @@ def command(
         raise MoescopeError("give --devices: the number of GPUs that share the experts")
     if old and not current and old.devices != devices:
         old = None  # A plan for other hardware than the engine has now.
-    if apply and old and layers != tuple(old.rows):
-        raise MoescopeError(
-            f"the load routes in other layers than the engine, whose first is {min(old.rows)}; see --dense-layers"
-        )
+    if live and apply:
+        live.check_fits(layers, experts)
     # On the engine's own GPUs, a plan keeps groups on nodes as the engine's policy does.
     own = live.balancer if live and old and not current else None
     nodes = nodes if nodes is not None else own.nodes if own else 1
@@ -156,10 +154,8 @@ def command(
 
     routes = f"{load.traffic.steps().sum():,.0f} routes in {samples(len(load.traffic))}"
     say(f"{len(layers)} layers of {experts} experts, {routes}; {slots} slots on {devices} GPUs")
-    for line in (
-        *figures.lines("the current placement" if old else f"the starting order of {_ENGINES[format]}"),
-        *notes,
-    ):
+    replaced = "the current placement" if old else f"the starting order of {_ENGINES[format]}"
+    for line in (*figures.lines(replaced), *notes):
         say(line)
     if out or not apply:
         say(f"Wrote {out}. {_how_to_load(format, out, slots - experts)}" if out else "Nothing was written: give --out.")

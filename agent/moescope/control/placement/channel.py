@@ -80,7 +80,7 @@ class BalancerChannel:
     def follows(self, order: PlacementOrder) -> bool:
         """Whether every rank here has carried the order out. Raises MoescopeError if one never will."""
         if order.id != self.order.id:
-            raise MoescopeError(self.refusal or "the engine has restarted")
+            raise MoescopeError("the engine has ended or restarted")
         for report in self.reports:
             if report.failed == order.id:
                 raise MoescopeError(f"the engine's own policy places the experts, since {report.error}")

@@ -56,6 +56,16 @@ class Placer:
             return "no expert is moved while the model is at fault"
         return self.channel.refusal
 
+    @property
+    def pending(self) -> str:
+        """What this agent has ordered and the ranks have yet to do, or else nothing."""
+        order = self.channel.order
+        with suppress(MoescopeError):
+            if order.id and not self.channel.follows(order):
+                what = "moescope's placement" if order.source else "a return to the engine's own placement policy"
+                return f"{what}, within the engine's next steps"
+        return ""
+
     def balancer(self) -> BalancerStatus:
         nodes, groups = next(((report.nodes, report.groups) for report in self.channel.reports), (1, 1))
         return BalancerStatus(self.channel.refusal, nodes, groups)
@@ -97,10 +107,11 @@ class Placer:
         if self._job:
             self._job.cancel(why)
 
-    def reset(self, author: Author) -> None:
+    def reset(self, author: Author) -> bool:
+        """Returns whether there was anything to hand back to the engine's own policy."""
         self.cancel("it was reset")
         self._rest_until = time.monotonic() + self._reconciler.settings().controller.review_seconds
-        self._release("manual", "it was reset", author)
+        return self._release("manual", "it was reset", author)
 
     def close(self) -> None:
         """An automatic order ends now, rather than with its lease."""
@@ -203,6 +214,7 @@ class Placer:
             return "unknown", status.problem.rstrip(".")
         return status.worst.verdict, status.worst.summary.rstrip(".")
 
-    def _release(self, source: str, why: str, author: Author = NOBODY) -> None:
-        if self.channel.release():
+    def _release(self, source: str, why: str, author: Author = NOBODY) -> bool:
+        if released := self.channel.release():
             self._reconciler.note(ACTION, source, "lapsed", f"the engine's own policy takes over, since {why}", author)
+        return released

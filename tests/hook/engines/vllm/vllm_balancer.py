@@ -4,6 +4,7 @@ vLLM's CPU build cannot serve with expert parallelism. So the model here is only
 its own number, and the streams and events of a GPU are stubs. The rank serves until the file `stop` appears.
 """
 
+import contextlib
 import json
 import sys
 import time
@@ -75,7 +76,8 @@ class Named:
         return self.model
 
 
-torch.Event = torch.Stream = Stub
+torch.Event = torch.Stream = torch.cuda.Event = torch.cuda.Stream = torch.cuda.current_stream = Stub
+torch.cuda.stream = contextlib.nullcontext
 for name in ("set_device_index", "current_accelerator", "current_stream", "set_stream", "synchronize"):
     setattr(torch.accelerator, name, Stub)
 dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=RANKS)
@@ -86,7 +88,7 @@ parallel.eplb_config = EPLBConfig(
     window_size=INTERVAL // 2, step_interval=INTERVAL, use_async=mode == "async", communicator="torch_gloo"
 )
 balancer = eplb_state.EplbState(parallel, CPU)
-balancer.device_index = 0
+balancer.device_index = balancer.cuda_device_index = 0
 models = {"served": Experts(LAYERS), "draft": Experts(1)}
 for model, config in zip(models.values(), configs := [*map(Named, models)], strict=True):
     balancer.add_model(model, config)
@@ -113,4 +115,5 @@ while not stopping or any(state.rebalanced for state in balancer.model_states.va
     stopping, scheduled = files.tolist()
     time.sleep(0.002)
 (home / f"{rank}.json").write_text(json.dumps(history))
-balancer.stop_async_loop()
+if hasattr(balancer, "stop_async_loop"):
+    balancer.stop_async_loop()
