@@ -1,14 +1,18 @@
 """What the page and the commands show. The server sends NaN as null, which always means "not known"."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from moescope.api.check import CheckStatus
 from moescope.api.control import EngineControl
-from moescope.api.health import Health
+from moescope.api.health import Health, Severity
 from moescope.api.state import State
 from moescope.exchange.reports import TuningReport, Unseen, Usage
 
 Series = list[float | None]
+# Which tokens a heatmap counts: the sliding window's, those since a fault began or ended, all of a finished replay, or
+# those of a past moment, whose counts are kept only to about 2%.
+Over = Literal["window", "latest", "replay", "past"]
 
 
 @dataclass
@@ -80,18 +84,26 @@ class Status:
     profile: str
     window_seconds: float
     problems: list[str]
-    demo: dict[str, bool] | None
+    demo: dict[str, bool | str] | None
     engines: list[EngineStatus]
     gpus: list[GpuStatus]
     gpu_problem: str | None
     notes: list[str] = field(default_factory=list)  # about engines whose totals were dropped
     status: State = field(kw_only=True)  # the worst of its engines'
+    time: float | None = None  # Unix, by the agent's clock
+    age_seconds: float | None = None  # since the agent last read the exchange folder
+    has_peers: bool = False
 
 
 @dataclass
 class Heatmap:
     layers: tuple[int, ...]
     counts: list[list[int]]  # [L, E]
+    over: Over = "window"
+    tokens: float | None = None
+    times: tuple[float, float] | None = None  # Unix: from when and until when, of a past load
+    by_layer: dict[str, Series] = field(default_factory=dict)  # the measures of this load, unless it is the window's
+    baseline: list[Series] | None = None  # [L, E] its shares, if they were asked for and it is ready
 
 
 @dataclass
@@ -99,6 +111,33 @@ class RecentTrends:
     ages: list[float]  # of each point, in seconds
     trends: dict[str, Series]  # by measure
     shares: list[Series | None] | None  # [points, E], if one layer was asked for
+    seconds: list[float] = field(default_factory=list)  # before its age, that each point stands for
+    time: float | None = None  # Unix, from which the ages count
+
+
+@dataclass
+class Episode:
+    """A time in which a condition held, or in which the engine was gone, stalled, paused or unseen."""
+
+    name: str  # the condition, or that status
+    severity: Severity
+    began: float  # Unix
+    ended: float | None
+    layers: tuple[int, ...]
+    summary: str
+
+
+@dataclass
+class Event:
+    time: float  # Unix
+    kind: Literal["engine", "agent", "action"]
+    text: str
+
+
+@dataclass
+class EngineTimeline:
+    episodes: list[Episode]
+    events: list[Event]
 
 
 @dataclass

@@ -14,6 +14,7 @@ from moescope.exchange.reader import Poll, Reader, Update
 from moescope.monitor.engine import Engine
 from moescope.monitor.ledger import Ledger
 from moescope.monitor.state import default_state_dir
+from moescope.monitor.timeline import Timeline
 from moescope.routing.model import joined
 from moescope.settings.agent import Settings
 
@@ -34,6 +35,7 @@ class Monitor:
         self.notices: list[str] = []  # of engines that cannot be watched
         self.notes: deque[str] = deque(maxlen=4)  # about the latest engines that had to make room
         self.ledger = Ledger(folder.agent / "ledger")
+        self.timelines: dict[EngineKey, Timeline] = defaultdict(Timeline)  # They outlast a change of checkpoint.
         self._reader = Reader(folder)
         self._engines: dict[EngineKey, Engine] = {}
 
@@ -89,6 +91,8 @@ class Monitor:
                 _log_end(last)
             self.ledger.retire(instance)
         self._tell_apart()
+        for key, engine in self._engines.items():
+            self.timelines[key].observe(engine)
 
     def close(self) -> None:
         self.ledger.save()
@@ -112,6 +116,8 @@ class Monitor:
         if engine is not None:
             engine.health.close()
         self._engines[key] = Engine(key, model, self.ledger, self.settings, self.state_dir, now)
+        if engine is not None and engine.model.layers == model.layers:
+            self._engines[key].history = engine.history
         return engine is not None and not others
 
     @staticmethod
@@ -131,6 +137,7 @@ class Monitor:
             log.warning("%s", self.notes[-1])
             self._engines.pop(oldest.key).health.close()
             self.ledger.forget(oldest.key)
+            self.timelines.pop(oldest.key, None)
         return len(self._engines) < MAX_ENGINES
 
     def _tell_apart(self) -> None:

@@ -27,9 +27,13 @@ def engine_status(engine: Engine) -> State:
         return blind
     if _is_partly_seen(engine):
         return "partly_seen"
-    if not engine.window.tokens.any():
+    if not (engine.window.tokens.any() or is_finished_replay(engine)):
         return "idle"
     return "healthy" if health.assured else "learning"
+
+
+def is_finished_replay(engine: Engine) -> bool:
+    return engine.replayed and not engine.ranks
 
 
 def blindness(engine: Engine) -> State | None:

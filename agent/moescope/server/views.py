@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Literal
 
-import numpy as np
 from fastapi import APIRouter, Response
 from pydantic_core import to_json
 
 from moescope import __version__
+from moescope.api.check import CheckStatus
 from moescope.api.state import STATES
-from moescope.api.status import EngineStatus, Heatmap, PlacementStatus, RankStatus, RecentTrends, Status
+from moescope.api.status import EngineStatus, EngineTimeline, Heatmap, PlacementStatus, RankStatus, RecentTrends, Status
 from moescope.control.checks.targets import SERVERS
 from moescope.control.loop import ControlLoop
 from moescope.demo.fault import Fault
@@ -22,10 +24,11 @@ from moescope.health.verdict import numbers
 from moescope.monitor.engine import Engine
 from moescope.monitor.monitor import Monitor
 from moescope.monitor.status import agent_status, engine_status
-from moescope.monitor.window import TRENDS
-from moescope.routing.measures import balancedness, layer_mean, ratio, step_time_quantile
-from moescope.routing.steps import PHASES, Array
+from moescope.routing.measures import Measures, balancedness, layer_mean, ratio, step_time_quantile
+from moescope.routing.steps import PHASES
+from moescope.server import past
 from moescope.server.agent import Agent
+from moescope.server.past import rounded
 
 _INDIRECT = {
     "recomputed": "the routes are recomputed from the logits",
@@ -55,35 +58,55 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
                 status=agent_status(engines),
                 gpus=agent.gpus.snapshot(),
                 gpu_problem=agent.gpus.problem,
+                time=time.time(),
+                age_seconds=time.monotonic() - min([agent.ticked, *(found.now for found in engines)]),
+                has_peers=bool(settings.peers),
             )
         return json_response(answer)
 
     @routes.get("/heatmap", response_model=Heatmap)
-    def heatmap(model: str | None = None, engine: str | None = None) -> Response:
-        """The routes of each layer and expert in the window."""
+    def heatmap(
+        model: str | None = None,
+        engine: str | None = None,
+        latest: bool = False,
+        at: float | None = None,
+        baseline: bool = False,
+    ) -> Response:
+        """The routes of each layer and expert in the window, or around the Unix time `at`.
+
+        With `latest`, a window in which a fault began or ended is cut to the tokens since then.
+        """
         with monitor.lock:
             found = monitor.find(model, engine)
-            layers, counts = found.model.layers, found.window.counts
-        return json_response(Heatmap(layers, counts.tolist()))
+            turn = monitor.timelines[found.key].turn_within(found.now - monitor.settings().window_seconds)
+            answer = past.heatmap_now(found, turn if latest else None) if at is None else past.heatmap_at(found, at)
+            answer.baseline = past.baseline_shares(found) if baseline else None
+        return json_response(answer)
 
     @routes.get("/history", response_model=RecentTrends)
-    def history(model: str | None = None, engine: str | None = None, layer: int | None = None) -> Response:
-        """The last two minutes of the trends: the mean of layers, or one `layer` with its experts' shares."""
+    def history(
+        model: str | None = None,
+        engine: str | None = None,
+        layer: int | None = None,
+        span: Literal["recent", "hour"] = "recent",
+    ) -> Response:
+        """The last two minutes or hour of the trends: the mean of layers, or one `layer` with its experts' shares."""
         with monitor.lock:
             found = monitor.find(model, engine)
-            points, now, layers = list(found.history.points), found.now, found.model.layers
-        trends = np.array([point.trends for point in points]).reshape(-1, len(TRENDS), len(layers))
-        shares = None
-        if layer is None:
-            values = ratio(np.nansum(trends, axis=2), np.isfinite(trends).sum(axis=2))
-        elif layer in layers:
-            row = layers.index(layer)
-            values = trends[:, :, row]
-            shares = [None if point.shares is None else _rounded(point.shares[row], 5) for point in points]
-        else:
-            raise MoescopeError(f"layer {layer} is not one of the model's routed layers")
-        ages = [round(now - point.at, 1) for point in points]
-        return json_response(RecentTrends(ages, dict(zip(TRENDS, _rounded(values.T), strict=True)), shares))
+            points, now, layers = (
+                found.history.points(hour=span == "hour"),
+                found.now,
+                found.model.layers,
+            )
+        return json_response(past.trends(points, layers, layer, now))
+
+    @routes.get("/timeline", response_model=EngineTimeline)
+    def timeline(model: str | None = None, engine: str | None = None) -> Response:
+        """The engine's episodes and restarts since the agent started, and its journal of actions."""
+        with monitor.lock:
+            found = monitor.find(model, engine)
+            answer = past.timeline(monitor.timelines[found.key], agent.control.journal.of(found.labels))
+        return json_response(answer)
 
     @routes.get("/load")
     def load(
@@ -119,8 +142,8 @@ def json_response(answer: object, status: int = 200, headers: dict[str, str] | N
 
 
 def _engine(engine: Engine, control: ControlLoop) -> EngineStatus:
-    model, identity, window = engine.model, engine.latest.identity, engine.window
-    measures = vars(engine.measures) | {"overflow": engine.measures.overflow}
+    model, identity, window = engine.model, engine.latest.identity, past.shown_window(engine)
+    measures = past.by_measure(engine.measures if window is engine.window else Measures.of(window, model.top_k))
     return EngineStatus(
         *engine.labels,
         kind=identity.kind,
@@ -139,18 +162,25 @@ def _engine(engine: Engine, control: ControlLoop) -> EngineStatus:
         step_p95_seconds={p: step_time_quantile(b, 0.95) for p, b in zip(PHASES, window.step_buckets, strict=True)},
         activation_ratios=model.activation_ratios(),
         overflow_kind="dropped" if window.droppable.any() else "modelled",
-        device_shares=_rounded(ratio(window.device_routes.sum(axis=0), window.device_routes.sum())),
+        device_shares=rounded(ratio(window.device_routes.sum(axis=0), window.device_routes.sum())),
         balancedness=balancedness(window.device_routes),
         mean={name: layer_mean(values) for name, values in measures.items()},
-        by_layer={name: _rounded(values) for name, values in measures.items()},
+        by_layer={name: rounded(values) for name, values in measures.items()},
         health=engine.health.describe(engine.stale),
         control=control.describe(engine),
-        check=control.of(engine).checker.describe() if identity.kind in SERVERS else None,
+        check=_check(engine, control),
         counting=engine.counting,
         hook_notes=list(_hook_notes(engine)),
         status=(status := engine_status(engine)),
         status_text=STATES[status].text,
     )
+
+
+def _check(engine: Engine, control: ControlLoop) -> CheckStatus | None:
+    status = control.of(engine).checker.describe()
+    if engine.latest.identity.kind in SERVERS:
+        return status
+    return replace(status, problem="", failed=False) if status.worst else None  # The demo brings its own checks.
 
 
 def _hook_notes(engine: Engine) -> Iterator[str]:
@@ -165,7 +195,3 @@ def _rank(state: RankState, now: float) -> RankStatus:
     who = state.identity
     reports = {name: getattr(state.reports, name) for name in ("process", "error", "unseen", "note", "steering")}
     return RankStatus(who.rank, max(0, now - state.beat), who.gpus, instance=state.instance, **reports)
-
-
-def _rounded(values: Array, digits: int = 4) -> Any:
-    return values.astype(np.float64).round(digits).tolist()
