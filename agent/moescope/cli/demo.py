@@ -56,10 +56,10 @@ def command(
         print(f"Exchange folder: {root}. Ctrl-C stops.", flush=True)
         try:
             if model is None:
-                trace.play(agent.monitor.folder, fault, stop)
+                trace.play(agent.control, fault, stop)
             else:
                 from moescope.demo import live
 
-                live.play(model, agent.monitor.folder, fault, stop)
+                live.play(model, agent.control, fault, stop)
         except OSError as error:
             raise MoescopeError(f"cannot write to {root}: {error.strerror}") from None
