@@ -1,14 +1,24 @@
 """The live page in headless Chromium, with no GPU: time to the first heatmap, and the cost of each update."""
 
 import shutil
+import statistics
 import time
 
 from playwright.sync_api import sync_playwright
 
 from benchmarks.agent import deployment, run
-from tests.server.test_page import QUIET
+from tests.support.browser import QUIET
 
 SECONDS = 10
+LOADS = 5
+
+
+def first_heatmap(page, url):
+    page.goto("about:blank")
+    started = time.perf_counter()
+    page.goto(url)
+    page.wait_for_function("() => document.getElementById('heatmap').style.height")
+    return time.perf_counter() - started
 
 
 def main():
@@ -18,13 +28,10 @@ def main():
         for layers, experts in ((24, 32), (61, 256), (94, 512)):
             with deployment(layers, experts) as (agent, ranks), browser.new_page() as page:
                 run(agent, ranks, 2)
-                started = time.perf_counter()
-                page.goto(agent.url)
-                page.wait_for_function("() => document.getElementById('heatmap').style.height")
-                first = time.perf_counter() - started
+                first = statistics.median(first_heatmap(page, agent.url) for _ in range(LOADS))
                 page.click("#heatmap")
                 session = page.context.new_cdp_session(page)
-                session.send("Performance.enable")
+                session.send("Performance.enable", {"timeDomain": "threadTicks"})
                 cpu = run(agent, ranks, SECONDS)
                 spent = {
                     metric["name"]: metric["value"] for metric in session.send("Performance.getMetrics")["metrics"]

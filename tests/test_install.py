@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -19,6 +18,8 @@ def test_the_demo_runs_from_a_wheel_without_torch(folder, tmp_path):
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"moescope", "moescope_rebalance"}
     (site / "torch.py").write_text("raise ImportError('torch is not installed')")
+    with (site / "moescope" / "server" / "page" / "index.html").open("a") as page:
+        page.write("<!-- the wheel's own -->")
     command = [sys.executable, "-m", "moescope", "demo", "--dir", folder.root, "--listen", "127.0.0.1:0"]
     with process(
         command, cwd=site, env=os.environ | {"PYTHONPATH": str(site)}, stdout=subprocess.PIPE, text=True
@@ -26,7 +27,6 @@ def test_the_demo_runs_from_a_wheel_without_torch(folder, tmp_path):
         assert "replay" in demo.stdout.readline()
         with httpx.Client(base_url=read_notice(folder, ADDRESS), timeout=60, trust_env=False) as http:
             eventually(lambda: sum(http.get("/api/v1/heatmap").json().get("counts", [[]])[0]))
-            assert "heatmap" in http.get("/").text and http.get("/page/app.js").is_success
-            shutil.rmtree(site / "moescope" / "server" / "page")
-            assert not http.get("/page/app.js").is_success  # So it was the wheel's.
+            eventually(lambda: http.get("/api/v1/status").json()["engines"][0]["check"])
+            assert "the wheel's own" in http.get("/").text
     assert demo.returncode == 0

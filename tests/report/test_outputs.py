@@ -1,4 +1,4 @@
-import shutil
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from moescope.formats import Routes, write_trace
+from moescope.health.verdict import CONDITIONS
+from moescope.report.advice import for_a_file
 from tests.support.commands import DEMO, moescope, refusal, reported
 from tests.support.traffic import Router, collapsed
 
@@ -45,29 +47,6 @@ def test_names_stay_text_in_the_terminal(odd):
     assert reported(odd)["model"]["name"] == NAME
 
 
-def test_the_page_loads_nothing_draws_the_heatmap_and_keeps_names_as_text(odd, tmp_path):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("missing: chromium")
-    from playwright.sync_api import sync_playwright
-
-    out = tmp_path / "report.html"
-    assert moescope("report", odd, "--baseline", odd, "--html", out).out.startswith("Critical: router collapse")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        page, loaded, errors = browser.new_page(), [], []
-        page.on("request", lambda request: loaded.append(request.url))
-        page.on("console", lambda message: errors.append(message.text))
-        page.goto(out.as_uri())
-        assert page.text_content("h1") == SHOWN
-        assert page.title() == f"{SHOWN}: routing report"
-        assert odd.name in page.text_content("#drift")
-        assert page.locator("img, b").count() == 1
-        heatmap = page.locator("#heatmap")
-        assert heatmap.evaluate("map => [map.naturalWidth, map.naturalHeight]") == [16, 4]
-        heatmap.hover(position={"x": 3, "y": heatmap.bounding_box()["height"] - 3})
-        assert page.text_content("#cell") == "Layer 7, expert 0: 4,096 routes, 8.00 times the mean."
-        assert ([url for url in loaded if not url.startswith("data:")], errors) == ([out.as_uri()], [])
-
-
 def test_the_page_never_replaces_its_input_and_a_bad_place_is_named(odd, tmp_path):
     assert "would overwrite" in refusal("report", odd, "--html", odd)
     assert "No such file" in refusal("report", odd, "--html", tmp_path / "absent" / "report.html")
@@ -80,8 +59,27 @@ def test_a_model_too_large_for_the_planner_is_still_reported(tmp_path):
     assert "No placement was planned" in report["notes"][-1]
 
 
-@pytest.mark.parametrize("html", [False, True])
-def test_only_the_page_imports_the_template_engine(tmp_path, html):
-    command = [sys.executable, "-X", "importtime", "-m", "moescope", "report", DEMO]
-    done = subprocess.run(command + ["--html", tmp_path / "r.html"] * html, capture_output=True, text=True, check=True)
-    assert ("jinja2" in done.stderr) == html
+def test_the_terminal_marks_a_faulty_layer(odd):
+    text = moescope("report", odd).out
+    assert re.findall(r"^ *! (\d+) ", text, re.MULTILINE) == ["7"]
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_advice_names_only_commands_that_need_no_running_engine(condition):
+    advice = for_a_file(CONDITIONS[condition][1])
+    commands = re.findall("`((?:moescope|rebalance)[^`]*)`", advice)
+    assert advice.endswith(".")
+    assert all(own.startswith(("rebalance plan FILE", "moescope check --checkpoint")) for own in commands)
+
+
+def test_a_cache_that_holds_every_used_expert_misses_only_because_it_starts_cold(tmp_path):
+    np.savez(tmp_path / "t.npz", ids=np.tile([14, 15], (4096, 2, 1)), num_experts=16)
+    text = " ".join(moescope("report", tmp_path / "t.npz").out.split())
+    assert "The cache starts cold" in text
+    assert " 2 12.5% 0.0% " in text
+
+
+def test_the_page_needs_no_web_server(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "moescope", "report", DEMO, "--html", tmp_path / "r.html"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "moescope.server.viewer" in imported and "fastapi" not in imported

@@ -49,8 +49,11 @@ def command(
         raise MoescopeError("--require-perplexity needs a --baseline to compare with")
     settings = load_settings({"profile": profile}, config)
     devices = devices or settings.what_if_devices or None
-    options = ScanOptions(settings.profile, settings.conditions, settings.capacity_factor, step_tokens, devices)
-    document = report(file, options, baseline, experts=experts, top_k=top_k)
+    options = ScanOptions(
+        settings.profile, settings.conditions, settings.capacity_factor, step_tokens, devices, with_course=bool(html)
+    )
+    found = report(file, options, baseline, experts=experts, top_k=top_k)
+    document = found.document
     if as_json:
         typer.echo(json.dumps(document))
     if html:
@@ -58,7 +61,7 @@ def command(
         from moescope.report.page import page
 
         with writing(html) as out:
-            out.write(page(document).encode())
+            out.write(page(found).encode())
         typer.echo(printable(f"{headline(document)[1]}. Wrote {html}"), err=as_json)
     elif not as_json:
         from rich.console import Console

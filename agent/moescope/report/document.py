@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,9 @@ from moescope.formats.recording import blaming
 from moescope.formats.trace import Trace
 from moescope.health.baseline import Baseline
 from moescope.health.verdict import Verdict, numbers
+from moescope.report.advice import for_a_file
 from moescope.report.compare import comparison, drift_of_the_model, rerouted_beyond_rounding
+from moescope.report.course import Course
 from moescope.report.episodes import MAX_EPISODES
 from moescope.report.perplexity import Perplexity, harm, perplexity
 from moescope.report.scan import CAPACITY_FACTORS, JOINED_WINDOWS, Scan, ScanOptions, scan
@@ -32,6 +34,15 @@ _SHOWN_DEVICES = 3
 Document = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Report:
+    """The document, and what only the page draws."""
+
+    document: Document
+    before: Array | None  # [L, E] the baseline's counts
+    course: Course | None
+
+
 def report(
     path: Path,
     options: ScanOptions,
@@ -39,7 +50,7 @@ def report(
     *,
     experts: int | None = None,
     top_k: int | None = None,
-) -> Document:
+) -> Report:
     run = open_routing(path, experts=experts, top_k=top_k)
     other = pinned = before = None
     if baseline:
@@ -89,7 +100,7 @@ def report(
             "step_tokens": options.step_tokens if run.stepwise else None,
             "profile": options.profile,
             "judged": found.judged,
-            "conditions": [asdict(episode) for episode in episodes],
+            "conditions": [asdict(episode) | {"advice": for_a_file(episode.advice)} for episode in episodes],
             "notes": notes,
             "perplexity": asdict(quality) if quality.tokens or quality.undecided else None,
             "mean": {name: measures.layer_mean(values) for name, values in columns.items()},
@@ -110,7 +121,7 @@ def report(
             ],
         }
     )
-    return document
+    return Report(document, before.counts if before else None, found.course)
 
 
 def _with_the_models_own(episodes: list[Verdict], quality: Perplexity, compared: Document | None) -> list[Verdict]:

@@ -6,8 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from moescope.errors import printable
 from moescope.health.verdict import numbers
+from moescope.report.compare import MOVED_EXPERTS
 from moescope.report.document import Document
 
 _RANKED = 10  # The tables of what moved show this many rows.
@@ -21,7 +24,7 @@ MEASURES: tuple[Column, ...] = (
     ("router_entropy", "Router entropy", ".2f"),
     ("peak_to_mean", "Peak / mean", ".1f"),
     ("unique_per_window", "Unique experts", ".0f"),
-    ("overflow_modelled", "Overflow", ".1%"),
+    ("overflow_modelled", "Overflow, modelled", ".1%"),
     ("overflow_dropped", "Dropped", ".1%"),
     ("device_elbi", "Device ELBI", ".2f"),
     ("cross_device", "Cross device", ".0%"),
@@ -50,14 +53,20 @@ def title(report: Document) -> str:
     return printable(report["model"]["name"])
 
 
-def facts(report: Document) -> str:
+def shape(report: Document) -> str:
     model = report["model"]
+    return f"{model['layers']} layers x {model['experts']} experts" + (
+        f", top-{model['top_k']}" if "top_k" in model else ""
+    )
+
+
+def facts(report: Document) -> str:
     parts = (
         f"{report['kind']} {printable(report['file'])}",
-        f"{model['layers']} layers x {model['experts']} experts",
-        f"top-{model['top_k']}" if "top_k" in model else "",
+        shape(report),
         f"{report['tokens']:,} tokens" if "tokens" in report else "",
         f"{report['profile']} profile",
+        f"against the baseline {printable(report['comparison']['baseline'])}" if "comparison" in report else "",
     )
     return ", ".join(filter(None, parts))
 
@@ -91,6 +100,10 @@ def name(condition: Document) -> str:
     return str(condition["condition"]).replace("_", " ")
 
 
+def faulty_layers(report: Document) -> set[int]:
+    return {layer for held in report["conditions"] if held["severity"] != "info" for layer in held["layers"]}
+
+
 def where(condition: Document) -> str:
     if "tokens" not in condition:
         return "over the whole file"
@@ -115,26 +128,33 @@ def tables(report: Document) -> Iterator[Table]:
             "overflow",
             "Overflow by capacity factor",
             f"Routes that an engine with a capacity limit would drop, in {steps}. vLLM and SGLang drop none.",
-            (("capacity_factor", "Factor", "g"), ("overflow", "Overflow", ".1%")),
+            (("capacity_factor", "Factor", "g"), ("overflow", "Overflow, modelled", ".1%")),
             overflow,
             Curve("capacity factor", *([row[key] for row in overflow] for key in ("capacity_factor", "overflow"))),
         )
     if curve := report.get("cache_miss_curve"):
         experts = len(curve) - 1
+        by_use = np.sort([row["counts"] for row in report["layers"]])[:, ::-1].sum(axis=0)
         sizes = sorted({max(experts * eighths // 8, 1) for eighths in (1, 2, 3, 4, 6, 7)})
         yield _table(
             "cache",
             "Expert cache",
-            f"Routes that would miss a cache of each layer's most used experts, in {steps}.",
-            (("size", f"Resident of {experts}", "d"), ("misses", "Misses", ".1%")),
-            [{"size": size, "misses": curve[size]} for size in sizes],
-            Curve("resident experts", range(len(curve)), curve),
+            f"Routes that would miss a cache of each layer's most used experts, in {steps}. The cache starts cold, so "
+            "in a short file even a large one misses. A warm one holds the whole file's most used experts throughout.",
+            (
+                ("size", f"Resident of {experts}", "d"),
+                ("misses", "Misses, cold", ".1%"),
+                ("warm", "Misses, warm", ".1%"),
+            ),
+            [{"size": size, "misses": curve[size], "warm": by_use[size:].sum() / by_use.sum()} for size in sizes],
+            Curve("resident experts", list(range(len(curve))), curve),
         )
     if report["placements"]:
         yield _table(
             "placement",
             "Gain from a placement",
-            "Balancedness of this load (1 is even), with the experts in order and after `rebalance plan`.",
+            "Balancedness of this load (1 is even), with the experts in order and after "
+            "`rebalance plan FILE --devices N`.",
             (
                 ("devices", "GPUs", "d"),
                 ("before", "In order", ".3f"),
@@ -158,7 +178,8 @@ def tables(report: Document) -> Iterator[Table]:
 
 
 def _compared(compared: Document) -> Iterator[Table]:
-    caption = f"Against {printable(compared['baseline'])}, "
+    baseline = printable(compared["baseline"])
+    caption = f"Against the baseline {baseline}, "
     if "drift_bits" not in compared:
         caption += "no layer has routes in both files."
     elif compared["experts"] or compared.get("rerouted"):
@@ -171,13 +192,13 @@ def _compared(compared: Document) -> Iterator[Table]:
     yield _table(
         "drift",
         "Layers that moved",
-        caption,
+        caption + _cut(len(moved), "all of them"),
         (
             ("layer", "Layer", "d"),
             ("drift_bits", "Drift, bits", ".4f"),
             ("rerouted", "Rerouted", ".1%"),
-            ("elbi_change", "ELBI", "+.3f"),
-            ("router_entropy_change", "Router entropy", "+.3f"),
+            ("elbi_change", "Change of ELBI", "+.3f"),
+            ("router_entropy_change", "Change of entropy", "+.3f"),
         ),
         moved[:_RANKED],
     )
@@ -185,16 +206,21 @@ def _compared(compared: Document) -> Iterator[Table]:
         yield _table(
             "experts",
             "Experts that moved",
-            "Each one's share of its layer's routes.",
+            f"Each one's share of its layer's routes, in the baseline {baseline} and now."
+            + _cut(len(compared["experts"]), f"up to {MOVED_EXPERTS}"),
             (
                 ("layer", "Layer", "d"),
                 ("expert", "Expert", "d"),
-                ("baseline_share", "Before", ".2%"),
+                ("baseline_share", "Baseline", ".2%"),
                 ("share", "Now", ".2%"),
-                ("change", "Change", "+.2%"),
+                ("change", "Change, points", "+.2f"),
             ),
-            [row | {"change": row["share"] - row["baseline_share"]} for row in compared["experts"][:_RANKED]],
+            [row | {"change": 100 * (row["share"] - row["baseline_share"])} for row in compared["experts"][:_RANKED]],
         )
+
+
+def _cut(rows: int, in_json: str) -> str:
+    return f" These are the {_RANKED} that moved most; `--json` has {in_json}." if rows > _RANKED else ""
 
 
 def _table(

@@ -1,56 +1,69 @@
-"""The report as one HTML file that loads nothing. The template escapes every value but the page's own script."""
+"""The report as one HTML file that loads nothing: the live page's viewer, with its data inlined."""
 
 from __future__ import annotations
 
 import base64
-import hashlib
-import math
-import re
-from collections.abc import Sequence
-from importlib.resources import files
+from dataclasses import asdict
+from typing import Any
 
-import jinja2
 import numpy as np
 
 from moescope import __version__
-from moescope.report import heatmap, outline
-from moescope.report.document import Document
-from moescope.routing.measures import shares
+from moescope.monitor.window import SHARE_LEVELS, packed_shares
+from moescope.report import outline
+from moescope.report.course import Course
+from moescope.report.document import Document, Report
+from moescope.routing import measures
+from moescope.routing.steps import Array
+from moescope.server.viewer import report_page
 
-_MAX_TILES, _MAX_LAYER_TICKS, _MAX_EXPERT_TICKS = 5, 16, 8
+_DIGITS, _SHARE_DIGITS = 4, 7
 
 
-def page(report: Document) -> str:
-    loader = jinja2.PackageLoader("moescope.report", "")
-    templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    templates.globals.update(outline=outline, heatmap=heatmap, version=__version__, format=format, plot=_plot)
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    script = files("moescope.report").joinpath("page.js").read_text("utf-8")
-    layers, counts = ([row[key] for row in report["layers"]] for key in ("layer", "counts"))
-    experts = report["model"]["experts"]
-    return templates.get_template(
-        "page.html.jinja"
-    ).render(
-        report=report,
-        script=script,
-        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        code_spans=re.compile("`([^`]+)`").split,  # Every second part was between backticks.
-        tiles=[column for column in outline.MEASURES if column[0] in report["mean"]][:_MAX_TILES],
-        image=heatmap.heatmap(shares(np.array(counts)) * experts),
-        cells={"layers": layers, "counts": counts},
-        layer_ticks=_ticks(layers, _MAX_LAYER_TICKS),
-        expert_ticks=_ticks(range(experts), _MAX_EXPERT_TICKS),
+def page(report: Report) -> str:
+    document = report.document
+    layers, (state, headline) = document["layers"], outline.headline(document)
+    return report_page(
+        {
+            "title": outline.title(document),
+            "facts": f"A report of moescope {__version__} on the {outline.facts(document)}.",
+            "shape": outline.shape(document),
+            "state": state,
+            "headline": headline,
+            "perplexity": outline.perplexity(document),
+            "notes": document["notes"],
+            "conditions": [held | {"where": outline.where(held)} for held in document["conditions"]],
+            "layers": [row["layer"] for row in layers],
+            "experts": document["model"]["experts"],
+            "counts": [row["counts"] for row in layers],
+            "baseline": None if report.before is None else _listed(measures.shares(report.before), _SHARE_DIGITS),
+            "by_layer": {name: [row.get(name) for row in layers] for name in document["mean"]},
+            "course": report.course and _course(report.course, document),
+            "tables": [asdict(table) for table in outline.tables(document)],
+        }
     )
 
 
-def _ticks(labels: Sequence[int], most: int) -> list[tuple[str, int]]:
-    """Up to `most` evenly spaced labels, each with the middle of its cell as a percentage of the axis."""
-    cells = len(labels)
-    return [(f"{(at + 0.5) / cells:.2%}", labels[at]) for at in range(0, cells, math.ceil(cells / most))]
+def _course(course: Course, document: Document) -> dict[str, Any] | None:
+    used = course.ends > 0
+    if used.sum() < 2:
+        return None
+    counts = course.counts[used]
+    trends = {
+        "elbi": measures.elbi(counts),
+        "spread": measures.spread(counts, document["model"]["top_k"]),
+        "router_entropy": measures.ratio(course.entropy[used], course.entropy_weight[used]),
+    }
+    return {
+        "ends": course.ends[used].tolist(),
+        "routes": counts.sum(axis=2).tolist(),
+        "shares": base64.b64encode(packed_shares(counts).tobytes()).decode(),
+        "levels": SHARE_LEVELS.tolist(),
+        "trends": {name: _listed(values) for name, values in trends.items()},
+        "means": {name: _listed(np.array(list(map(measures.layer_mean, values)))) for name, values in trends.items()},
+    }
 
 
-def _plot(curve: outline.Curve, across: tuple[int, int], up: tuple[int, int]) -> tuple[float, str]:
-    """The top of the y axis, which is the next multiple of 10%, and the curve as SVG points within these pixels."""
-    top = max(math.ceil(max(curve.shares) * 10), 1) / 10
-    xs, ys = np.interp(curve.xs, (curve.xs[0], curve.xs[-1]), across), np.interp(curve.shares, (0, top), up)
-    return top, " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
+def _listed(values: Array, digits: int = _DIGITS) -> Any:
+    """With None for what is not known."""
+    return np.where(np.isfinite(values), values.round(digits).astype(object), np.array(None)).tolist()

@@ -13,6 +13,7 @@ from moescope.health.judge import Judge
 from moescope.health.rules import BY_REFERENCE, BY_THEMSELVES
 from moescope.health.stretches import GRAIN_TOKENS, stretches
 from moescope.health.verdict import CONDITIONS, Verdict
+from moescope.report.course import Course
 from moescope.report.episodes import EpisodeLog, placed
 from moescope.routing.cache import MissCurve
 from moescope.routing.measures import ratio
@@ -33,6 +34,7 @@ class ScanOptions:
     capacity_factor: float = CAPACITY_FACTOR
     step_tokens: int = STEP_TOKENS
     devices: int | None = None  # that hold the experts in order
+    with_course: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Scan:
     overflow: Array  # [CAPACITY_FACTORS] over all layers
     miss_curve: Array  # [E + 1]
     miss_stride: int  # the curve rests on one step in so many
+    course: Course | None
 
 
 def scan(recording: Recording, options: ScanOptions, pinned: Baseline | None = None) -> Scan:
@@ -63,7 +66,11 @@ def scan(recording: Recording, options: ScanOptions, pinned: Baseline | None = N
     # The `fixed` profile judges modelled overflow, so it must see the steps that were asked for.
     judged_step = options.step_tokens if options.profile == "fixed" else STEP_TOKENS if coarse else bucket
 
+    course = Course(model, recording.tokens) if options.with_course and recording.stepwise else None
+
     def judge(steps: Steps) -> None:
+        if course:
+            course.add(steps)
         for stretch in stretches(steps, limits, grain, longest):
             history.add(Tally.of(stretch, options.capacity_factor if options.profile == "fixed" else None))
 
@@ -95,6 +102,7 @@ def scan(recording: Recording, options: ScanOptions, pinned: Baseline | None = N
         ratio(beyond, total.counts.sum() * recording.stepwise),
         curve.ratios(),
         curve.stride if recording.stepwise else 1,
+        course,
     )
 
 

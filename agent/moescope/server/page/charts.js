@@ -1,148 +1,102 @@
-// The canvases. Each drawing returns a function from a point on it to what lies there.
+// Line and bar charts, drawn by uPlot. A point is read by pointing at it, tapping it, or with the arrow keys.
 
-const STOPS = [[22, 38, 74], [35, 84, 134], [58, 135, 160], [150, 178, 150], [240, 196, 92], [228, 112, 52], [196, 36, 56]];
-const OCTAVES = 3; // The scale runs from an eighth of an even share to eight times it.
-const PALETTE = Array.from({ length: 256 }, (_, step) => {
-  const at = (step / 256) * (STOPS.length - 1), low = Math.floor(at);
-  return [...STOPS[low].map((part, i) => part + (STOPS[low + 1][i] - part) * (at - low)), 255];
+import { FONT, onRestyle, theme } from "./canvas.js";
+import { element, fill } from "./dom.js";
+
+const X_AXIS_HEIGHT = 20, Y_AXIS_WIDTH = 46;
+const FEW_POINTS = 3; // So few may make no line, and are drawn as dots.
+const HEADROOM = 1.15;
+const WHOLE_STEPS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048];
+const NOWHERE = { left: -1, top: -1 };
+const charts = new Map(); // by their containers
+
+// A chart that is out of view is brought up to date when it comes into view.
+const watcher = new IntersectionObserver((entries) => {
+  for (const { target, isIntersecting } of entries) {
+    const chart = Object.assign(charts.get(target), { inView: isIntersecting });
+    if (isIntersecting && chart.behind) draw(target, chart);
+  }
 });
-const UNUSED = [0, 0, 0, 255], UNKNOWN = [128, 128, 128, 40];
-export const HISTORY_SECONDS = 120;
+onRestyle(() => charts.forEach((chart, container) => draw(container, chart)));
 
-const theme = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
-
-function colour(load) {
-  if (load == null) return UNKNOWN;
-  if (load === 0) return UNUSED;
-  return PALETTE[Math.max(0, Math.min(255, Math.round((Math.log2(load) / OCTAVES + 1) * 128)))];
-}
-
-function surface(canvas) {
-  const { clientWidth: width, clientHeight: height } = canvas;
-  Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
-  const pen = canvas.getContext("2d");
-  pen.scale(devicePixelRatio, devicePixelRatio);
-  Object.assign(pen, { font: "11px system-ui, sans-serif", textBaseline: "middle", imageSmoothingEnabled: false });
-  const label = (text, x, y, textAlign, tone = "muted") => {
-    Object.assign(pen, { textAlign, fillStyle: theme(tone) }).fillText(text, x, y);
-  };
-  return { pen, width, height, label };
-}
-
-// One pixel a cell, stretched: the cost hardly depends on the number of cells.
-function cells(pen, box, columns, rows, loadAt) {
-  const image = new ImageData(columns, rows);
-  for (let row = 0; row < rows; row++)
-    for (let column = 0; column < columns; column++) image.data.set(colour(loadAt(row, column)), 4 * (row * columns + column));
-  const small = new OffscreenCanvas(columns, rows);
-  small.getContext("2d").putImageData(image, 0, 0);
-  pen.drawImage(small, box.x, box.y, box.width, box.height);
-  return (x, y) => {
-    const column = Math.floor(((x - box.x) / box.width) * columns), row = Math.floor(((y - box.y) / box.height) * rows);
-    return row >= 0 && row < rows ? { row, column: column >= 0 && column < columns ? column : null } : null;
-  };
-}
-
-// Indices far enough apart for their labels.
-function ticks(count, pixels, gap) {
-  const every = 2 ** Math.max(0, Math.ceil(Math.log2((gap * count) / pixels)));
-  return Array.from({ length: Math.ceil(count / every) }, (_, at) => at * every);
-}
-
-export function drawHeatmap(canvas, { layers, counts }, elbi, tones, chosen) {
-  const experts = counts[0].length, rowHeight = Math.max(5, Math.min(40, Math.floor(500 / layers.length)));
-  canvas.style.height = `${rowHeight * layers.length + 20}px`;
-  const { pen, width, label } = surface(canvas);
-  const box = { x: 38, y: 1, width: width - 38 - 74, height: rowHeight * layers.length };
-  const even = counts.map((row) => row.reduce((sum, routes) => sum + routes, 0) / experts);
-  const locate = cells(pen, box, experts, layers.length, (row, at) => (even[row] ? counts[row][at] / even[row] : null));
-  const top = (row) => box.y + row * rowHeight, below = box.y + box.height + 11, zero = width - 40;
-  for (const row of ticks(layers.length, box.height, 14)) label(layers[row], box.x - 10, top(row + 0.5), "right");
-  for (const at of ticks(experts, box.width, 30)) label(at, box.x + ((at + 0.5) / experts) * box.width, below, "center");
-  label("layer", 0, below, "left");
-  label("ELBI", zero + 4, below, "center");
-  pen.fillStyle = theme("line");
-  pen.fillRect(zero, box.y, 1, box.height);
-  layers.forEach((layer, row) => {
-    pen.fillStyle = theme(tones.get(layer) ?? "muted");
-    if (tones.has(layer)) pen.fillRect(box.x - 7, top(row), 4, rowHeight);
-    const bar = Math.min(rowHeight - 2, 8);
-    if (elbi[row] != null) pen.fillRect(zero, top(row + 0.5) - bar / 2, 40 * Math.max(elbi[row], -0.7), bar);
-  });
-  if (layers.includes(chosen)) {
-    Object.assign(pen, { strokeStyle: theme("text"), lineWidth: 2 });
-    pen.strokeRect(box.x, top(layers.indexOf(chosen)), box.width, rowHeight);
+// spec: `xs` and `ys`; `range` of x; `xText` and `yText` format them, and `describe(x, y)` a point; `about` is said
+// while no point is read; `bands` are [from, to, tone] in x; `bars` or `whole` for whole xs; `least`, `floor` and
+// `ceiling` bound the range of y.
+export function plot(container, spec) {
+  if (!charts.has(container)) {
+    charts.set(container, { inView: true });
+    watcher.observe(container);
   }
-  return (x, y) => {
-    const cell = locate(x, y);
-    return cell && { ...cell, even: even[cell.row] };
-  };
+  const chart = Object.assign(charts.get(container), { spec, behind: true });
+  if (chart.inView) draw(container, chart);
 }
 
-export function drawLegend(canvas) {
-  const { pen, width, label } = surface(canvas);
-  const box = { x: 130, y: 8, width: Math.min(240, width - 150), height: 9 };
-  cells(pen, { ...box, x: 38, width: 14 }, 1, 1, () => 0);
-  label("no routes", 57, 13, "left");
-  cells(pen, box, 96, 1, (_, at) => 2 ** (OCTAVES * (at / 48 - 1)));
-  ["⅛", "even", "8×"].forEach((text, at) => label(text, box.x + (at * box.width) / 2, 27, "center"));
-  label("an expert's routes against an even share", box.x + box.width + 16, 13, "left");
-}
-
-// The page's history grows until it spans HISTORY_SECONDS.
-const span = (ages) => Math.min(HISTORY_SECONDS, Math.max(20, ages[0] ?? 0));
-
-function nearest(ages, age) {
-  const gaps = ages.map((own) => Math.abs(own - age)), least = Math.min(...gaps);
-  return least < 1.5 ? gaps.indexOf(least) : -1;
-}
-
-export function drawTimeline(canvas, { ages, shares }, experts) {
-  const { pen, width, height, label } = surface(canvas);
-  const box = { x: 30, y: 4, width: width - 30, height: height - 22 }, seconds = Math.ceil(span(ages));
-  const points = Array.from({ length: seconds }, (_, column) => nearest(ages, seconds - 1 - column));
-  const share = (expert, column) => shares[points[column]]?.[expert] ?? null;
-  const locate = cells(pen, box, seconds, experts, (expert, column) => {
-    const value = share(expert, column);
-    return value == null ? null : value * experts;
+function draw(container, chart) {
+  const width = container.clientWidth, { xs, ys, height = 96 } = chart.spec;
+  if (!width) return;
+  chart.plot ??= create(container, chart, { width, height });
+  chart.behind = false;
+  chart.plot.batch(() => {
+    if (chart.plot.width !== width) chart.plot.setSize({ width, height });
+    chart.plot.setData([xs, ys]);
   });
-  for (const at of ticks(experts, box.height, 24)) label(at, box.x - 5, box.y + ((at + 0.5) / experts) * box.height, "right");
-  label(`${seconds} s ago`, box.x, height - 7, "left");
-  label("now", width, height - 7, "right");
-  return (x, y) => {
-    const cell = locate(x, y);
-    return cell?.column == null ? null : { expert: cell.row, age: seconds - 1 - cell.column, share: share(cell.row, cell.column) };
-  };
+  readOut(chart, chart.plot.cursor.idx);
 }
 
-// `least` is the narrowest range shown, so that noise does not look like an event.
-export function drawTrend(canvas, ages, values, format, { least, floor = -Infinity }) {
-  const { pen, width, height, label } = surface(canvas);
-  const seen = values.filter((value) => value != null);
-  if (!seen.length) {
-    label("not known", width / 2, height / 2, "center");
-    return () => null;
-  }
-  const [min, max] = [Math.min(...seen), Math.max(...seen)], range = Math.max(least, 1.15 * (max - min));
-  const low = Math.max(floor, (min + max - range) / 2), left = 42, bottom = height - 18, seconds = span(ages);
-  const x = (age) => width - 3 - (age / seconds) * (width - 3 - left);
-  const y = (value) => bottom - ((value - low) / range) * (bottom - 7);
-  for (const level of [low, low + range]) {
-    label(format(level), left - 5, y(level), "right");
-    pen.fillStyle = theme("line");
-    pen.fillRect(left, y(level), width, 1);
-  }
-  label(`${Math.round(seconds)} s ago`, left, height - 6, "left");
-  label("now", width, height - 6, "right");
-  Object.assign(pen, { strokeStyle: theme("accent"), lineWidth: 2, lineJoin: "round", lineCap: "round" });
-  values.forEach((value, at) => {
-    if (value == null || ages[at] > seconds) return;
-    if (values[at - 1] == null) pen.moveTo(x(ages[at]), y(value));
-    pen.lineTo(x(ages[at]), y(value));
+function create(container, chart, size) {
+  const { bars, whole, about } = chart.spec, accent = () => theme("accent");
+  const axis = (text, own) => ({
+    font: FONT, stroke: () => theme("muted"), ticks: { show: false }, gap: 4,
+    grid: { stroke: () => theme("line"), width: 1 }, values: (_, splits) => splits.map(chart.spec[text]), ...own,
   });
-  pen.stroke();
-  return (pointX) => {
-    const at = nearest(ages, ((width - 3 - pointX) / (width - 3 - left)) * seconds);
-    return at < 0 ? null : { age: ages[at], value: values[at] };
-  };
+  const series = bars ? { paths: uPlot.paths.bars({ size: [0.8] }), fill: accent, width: 0 } : { width: 2 };
+  chart.readout = element("p", {});
+  const made = new uPlot({
+    ...size,
+    padding: [8, 24, 0, 0],
+    legend: { show: false },
+    cursor: { y: false, drag: { x: false }, points: { show: false } },
+    scales: { x: { time: false, range: () => chart.spec.range }, y: { range: (_, min, max) => rangeOf(min, max, chart.spec) } },
+    axes: [
+      axis("xText", { size: X_AXIS_HEIGHT, grid: { show: false }, ...(bars || whole ? { space: 28, incrs: WHOLE_STEPS } : { space: 76 }) }),
+      axis("yText", { size: Y_AXIS_WIDTH, space: 22 }),
+    ],
+    series: [{}, { stroke: accent, points: { show: (own) => !bars && own.data[1].filter((y) => y != null).length <= FEW_POINTS }, ...series }],
+    hooks: { drawClear: [(own) => drawBands(own, chart.spec.bands ?? [])], setCursor: [(own) => readOut(chart, own.cursor.idx)] },
+  }, [[], []], container);
+  container.append(chart.readout);
+  Object.assign(container, { tabIndex: 0, role: "group", ariaLabel: `Chart. ${about}`, onkeydown: (event) => step(made, event) });
+  container.onblur = () => made.setCursor(NOWHERE);
+  return made;
+}
+
+function rangeOf(min, max, { least = 0, floor = -Infinity, ceiling = Infinity, bars }) {
+  if (min == null) return [0, 1];
+  const size = Math.max(least, HEADROOM * (bars ? max : max - min));
+  const low = bars ? 0 : Math.max(floor, Math.min(ceiling - size, (min + max - size) / 2));
+  return [low, Math.min(ceiling, low + size)];
+}
+
+function drawBands(own, bands) {
+  const { left, top, width, height } = own.bbox, x = (value) => Math.min(left + width, Math.max(left, own.valToPos(value, "x", true)));
+  for (const [from, to, tone] of bands) {
+    own.ctx.save();
+    Object.assign(own.ctx, { fillStyle: theme(tone), globalAlpha: 0.2 }).fillRect(x(from), top, x(to) - x(from), height);
+    own.ctx.restore();
+  }
+}
+
+function readOut({ spec, readout }, at) {
+  const reading = spec.xs[at] != null;
+  readout.className = reading ? "" : "muted";
+  fill(readout, reading ? spec.describe(spec.xs[at], spec.ys[at]) : spec.about);
+}
+
+function step(own, event) {
+  const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key], xs = own.data[0];
+  if (event.key === "Escape") own.setCursor(NOWHERE);
+  if (!by || !xs.length) return;
+  event.preventDefault();
+  const at = own.cursor.idx ?? (by > 0 ? -1 : xs.length);
+  own.setCursor({ left: own.valToPos(xs[at + by] ?? xs[at], "x"), top: 1 });
 }
