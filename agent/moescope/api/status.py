@@ -101,7 +101,7 @@ class Heatmap:
     counts: list[list[int]]  # [L, E]
     over: Over = "window"
     tokens: float | None = None
-    times: tuple[float, float] | None = None  # Unix: from when and until when, of a past load
+    times: list[float] | None = None  # Unix: from when and until when, of a past load
     by_layer: dict[str, Series] = field(default_factory=dict)  # the measures of this load, unless it is the window's
     baseline: list[Series] | None = None  # [L, E] its shares, if they were asked for and it is ready
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import time
 import zlib
-from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
-from fastapi.staticfiles import StaticFiles
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 
 from moescope import __version__
 from moescope.collectors.experts import expert_series
@@ -19,8 +17,8 @@ from moescope.errors import MoescopeError
 from moescope.server import check, control, fleet, health, placement, views
 from moescope.server.agent import Agent
 from moescope.server.guard import Guard
+from moescope.server.viewer import live_page
 
-_PAGE = Path(__file__).with_name("page")
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _STUCK_SECONDS = 30
 _REFUSALS = {400: "It cannot be done as asked.", 401: "The token is missing or wrong.", 422: "A value is not valid."}
@@ -42,7 +40,6 @@ def create_app(agent: Agent, fault: Fault | None = None) -> FastAPI:
         app.include_router(routes, prefix="/api/v1")
     if fault is not None:
         app.include_router(fault.routes())
-    app.mount("/page", StaticFiles(directory=_PAGE))
 
     @app.get("/metrics", response_class=PlainTextResponse)
     def metrics(request: Request) -> Response:
@@ -64,8 +61,8 @@ def create_app(agent: Agent, fault: Fault | None = None) -> FastAPI:
         return PlainTextResponse("stuck\n" if stuck else "ok\n", 503 if stuck else 200)
 
     @app.get("/", include_in_schema=False)
-    def page() -> FileResponse:
-        return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": "default-src 'self'"})
+    def page() -> HTMLResponse:
+        return HTMLResponse(live_page(), headers={"Cache-Control": "no-cache"})
 
     @app.exception_handler(MoescopeError)
     def refused(_: Request, error: MoescopeError) -> JSONResponse:

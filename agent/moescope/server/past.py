@@ -45,7 +45,7 @@ def heatmap_at(engine: Engine, unix: float) -> Heatmap:
             if point.shares is not None and point.routes is not None:
                 counts = np.nan_to_num(unpacked_shares(point.shares)) * point.routes[:, None]
                 tally = replace(tally, counts=counts, tokens=point.routes / engine.model.top_k)
-            return replace(_heatmap(engine, "past", tally), times=(began, ended))
+            return replace(_heatmap(engine, "past", tally), times=[began, ended])
     return _heatmap(engine, "past", tally)
 
 

@@ -11,9 +11,8 @@ from functools import cache
 from importlib.resources import files
 
 _LIVE, _REPORT = "live/main.js", "report.js"
-_LIBRARY = "uplot/uPlot.iife.min.js"
+_LIBRARY = "uplot/uPlot.iife.min.js"  # uPlot 1.6.32, as npm has it
 _STYLES = ("uplot/uPlot.min.css", "style.css")
-_LOADING_TAGS = re.compile(r' *<(?:link rel="stylesheet"|script) .*\n')
 # The viewer's modules use only these two forms.
 _IMPORT = re.compile(r'^import (\{[^}]*\}) from "([^"]+)";$', re.MULTILINE)
 _EXPORT = re.compile(r"^export (?=(?:const|class|function|async function) (\w+|\$))", re.MULTILINE)
@@ -39,7 +38,7 @@ def _document(entry: str, connections: str, data: str) -> str:
     policy = f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; img-src data:"
     head = f'<meta http-equiv="Content-Security-Policy" content="{policy}; {connections}">\n<style>{style}</style>\n'
     icon = f"data:image/svg+xml;base64,{base64.b64encode(_read('icon.svg').encode()).decode()}"
-    page = _LOADING_TAGS.sub("", _read("index.html")).replace("page/icon.svg", icon)
+    page = _read("index.html").replace("icon.svg", icon)
     start, _, rest = page.partition("</head>")
     body, _, end = rest.partition("</body>")
     return f'{start}{head}</head>{body}{data}<script type="module">{script}</script>\n</body>{end}'
