@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from moescope.api.fleet import EngineCard
-from moescope.fleet import pace
+from moescope.fleet import search_timing
 from moescope.fleet.search import PEERS_A_ROUND, Search
 from tests.support.agent import eventually
 from tests.support.fleet import TOKEN, fleet_of, rebalance_all
@@ -14,7 +14,7 @@ from tests.support.strangers import passed_on, stranger
 
 @pytest.fixture(autouse=True)
 def _brisk(monkeypatch):
-    monkeypatch.setattr(pace, "LONGEST_PAUSE_SECONDS", 1.0)
+    monkeypatch.setattr(search_timing, "LONGEST_PAUSE_SECONDS", 1.0)
 
 
 def established(fleet, slot, **options):

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from moescope.api.control import NOBODY, Request
-from moescope.api.fleet import Order
+from moescope.api.fleet import FleetRequest
 from moescope.fleet.waves import Waves
 from tests.support.agent import eventually
 from tests.support.fleet import TOKEN
@@ -26,7 +26,7 @@ def peers(_peers):
 
 
 def start(peers, lease=60):
-    return Waves(Order(NOBODY, Request(tau=1.1)), [peer.address for peer in peers], TOKEN, lease, None)
+    return Waves(FleetRequest(NOBODY, Request(tau=1.1)), [peer.address for peer in peers], TOKEN, lease, None)
 
 
 def ended(waves):

@@ -11,7 +11,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from moescope.api.fleet import Card, Decisions, EngineCard, TrialOrder, TrialStatus, Values
+from moescope.api.fleet import Card, Decisions, EngineCard, TrialRequest, TrialStatus, Values
 from moescope.server.guard import Guard
 from moescope.server.listening import Listener, answering
 from tests.support.fleet import TOKEN
@@ -44,7 +44,7 @@ class StandInPeer:
             self.changed_until = 0
         else:
             if method == "PUT":
-                self.lease = msgspec.json.decode(body, type=TrialOrder).lease_seconds
+                self.lease = msgspec.json.decode(body, type=TrialRequest).lease_seconds
             self.changed_until = time.monotonic() + self.lease
             return TrialStatus(
                 "failed" if self.fails else "passed", "its own reason", {}, [Values("tau", "tau 1.1", [0], [1.1])]

@@ -100,7 +100,7 @@ class Decisions:
 
 
 @dataclass(frozen=True)
-class TrialOrder:
+class TrialRequest:
     """Changes that hold for `lease_seconds` at a time. The first pod gets the `request`, and the others its result."""
 
     id: str
@@ -122,7 +122,7 @@ class TrialStatus:
 
 
 @dataclass(frozen=True)
-class Order:
+class FleetRequest:
     """What a person asks for with `rebalance --all`."""
 
     author: Author
@@ -145,7 +145,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Progress:
+class CommandStatus:
     id: str
     state: Literal["running", "done", "pending", "failed"]  # "pending" has ended, but not in every pod
     error: str

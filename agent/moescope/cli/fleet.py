@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from moescope.api.control import LEASE_SECONDS
-from moescope.api.fleet import Order, Progress, Survey
+from moescope.api.fleet import CommandStatus, FleetRequest, Survey
 from moescope.cli.client import Client, shared_token
 from moescope.errors import MoescopeError
 from moescope.fleet.peer import TIMEOUT_SECONDS, NoAnswer, Peer
@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Running(Protocol):
     """A `rebalance --all` that is under way."""
 
-    def progress(self) -> Progress: ...
+    def progress(self) -> CommandStatus: ...
 
     def cancel(self, why: str) -> None: ...
 
@@ -40,12 +40,12 @@ class ThroughAgent:
     def survey(self) -> Survey:
         return self._call("POST", "fleet/survey", Survey)
 
-    def start(self, order: Order) -> Running:
-        self.id = self._call("POST", "fleet/commands", Progress, order).id
+    def start(self, order: FleetRequest) -> Running:
+        self.id = self._call("POST", "fleet/commands", CommandStatus, order).id
         return self
 
-    def progress(self) -> Progress:
-        return self._call("POST", f"fleet/commands/{self.id}", Progress)
+    def progress(self) -> CommandStatus:
+        return self._call("POST", f"fleet/commands/{self.id}", CommandStatus)
 
     def cancel(self, why: str) -> None:
         self._call("DELETE", f"fleet/commands/{self.id}", object)
@@ -65,7 +65,7 @@ class Directly:
     def survey(self) -> Survey:
         return survey(self.peers, self.token)
 
-    def start(self, order: Order) -> Running:
+    def start(self, order: FleetRequest) -> Running:
         return Waves(order, self.peers, self.token, LEASE_SECONDS, None)
 
 

@@ -23,10 +23,10 @@ class PeersCollector:
         self._fleet = fleet
 
     def collect(self) -> Iterator[Sample]:
-        for heir in self._fleet.heirs:
-            if heir.findings and not heir.member.engine.stale:
-                labels = heir.member.engine.labels
-                yield ADDRESSES(heir.findings.addresses, *labels)
-                yield from (ASKED(heir.asked[outcome], *labels, outcome) for outcome in ("answered", "failed"))
+        for inheritance in self._fleet.inheritances:
+            if inheritance.findings and not inheritance.member.engine.stale:
+                labels = inheritance.member.engine.labels
+                yield ADDRESSES(inheritance.findings.addresses, *labels)
+                yield from (ASKED(inheritance.asked[outcome], *labels, outcome) for outcome in ("answered", "failed"))
                 for item in ("reference", "baseline"):
-                    yield INHERITED(int(bool(heir.origins.peer_of(item))), *labels, item)
+                    yield INHERITED(int(bool(inheritance.origins.peer_of(item))), *labels, item)

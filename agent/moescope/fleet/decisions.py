@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -51,6 +52,7 @@ class DecisionLog:
 
     decisions: list[Decision] = field(default_factory=list)
     waiting: set[float] = field(default_factory=set)  # the stamps of changes that the engine is not ready for
+    version: Literal[1] = 1  # of the file
 
     @classmethod
     def read(cls, path: Path) -> DecisionLog:

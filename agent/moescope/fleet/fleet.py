@@ -6,11 +6,11 @@ import secrets
 import socket
 from collections import deque
 
-from moescope.api.fleet import Card, Order, Survey
+from moescope.api.fleet import Card, FleetRequest, Survey
 from moescope.control.loop import ControlLoop
 from moescope.errors import MoescopeError
 from moescope.exchange.rank import EngineKey
-from moescope.fleet.heir import Heir
+from moescope.fleet.inheritance import Inheritance
 from moescope.fleet.member import Member
 from moescope.fleet.peer import TIMEOUT_SECONDS
 from moescope.fleet.survey import name_of, survey
@@ -30,43 +30,47 @@ class Fleet:
     def __init__(self, control: ControlLoop, settings: LiveSettings, url: str, local_token: str) -> None:
         self._control, self._settings, self._url, self._local_token = control, settings, url, local_token
         self._id = secrets.token_hex(8)
-        self._heirs: dict[EngineKey, Heir] = {}
+        self._inheritances: dict[EngineKey, Inheritance] = {}
         self._commands: deque[Waves] = deque()
 
     @property
-    def heirs(self) -> list[Heir]:
-        return [self.heir(engine) for engine in self._control.monitor.engines]
+    def inheritances(self) -> list[Inheritance]:
+        return [self.inheritance(engine) for engine in self._control.monitor.engines]
 
     @property
     def notes(self) -> list[str]:
         """These are no problems: a pod's Secret may come later than its settings, and a first pod has no peers."""
         if self._lacks_token:
             return [_NO_TOKEN]
-        lone = [heir.findings for heir in self._heirs.values() if heir.findings and not heir.asked["answered"]]
+        lone = [
+            inheritance.findings
+            for inheritance in self._inheritances.values()
+            if inheritance.findings and not inheritance.asked["answered"]
+        ]
         failures = {name_of(url): why for findings in lone for url, why in findings.failures.items()}
         return [f"No peer has answered yet; {listed(failures)}."] if failures else []
 
-    def heir(self, engine: Engine) -> Heir:
-        if engine.key not in self._heirs:
-            self._heirs[engine.key] = Heir(Member(engine, self._control), self._control, self._id)
-        heir = self._heirs[engine.key]
-        heir.member.engine = engine
-        return heir
+    def inheritance(self, engine: Engine) -> Inheritance:
+        if engine.key not in self._inheritances:
+            self._inheritances[engine.key] = Inheritance(Member(engine, self._control), self._control, self._id)
+        inheritance = self._inheritances[engine.key]
+        inheritance.member.engine = engine
+        return inheritance
 
     def member(self, engine: Engine) -> Member:
-        return self.heir(engine).member
+        return self.inheritance(engine).member
 
     def tick(self, now: float) -> None:
-        self._heirs = {heir.member.engine.key: heir for heir in self.heirs}
-        for heir in self._heirs.values():
-            heir.member.tick(now)
-            heir.tick(now, self._settings().peers, self._settings.token)
+        self._inheritances = {inheritance.member.engine.key: inheritance for inheritance in self.inheritances}
+        for inheritance in self._inheritances.values():
+            inheritance.member.tick(now)
+            inheritance.tick(now, self._settings().peers, self._settings.token)
 
     def card(self) -> Card:
         others: dict[str, list[str]] = {}
-        for heir in self._heirs.values():
-            others |= heir.others
-        engines = [heir.card() for heir in self.heirs]
+        for inheritance in self._inheritances.values():
+            others |= inheritance.others
+        engines = [inheritance.card() for inheritance in self.inheritances]
         return Card(self._id, socket.gethostname(), self._control.frozen_by_hand, engines, others)
 
     def survey(self) -> Survey:
@@ -75,7 +79,7 @@ class Fleet:
             raise MoescopeError(_NO_TOKEN)
         return survey(self._settings().peers, self._settings.token or self._local_token, self._url)
 
-    def start(self, order: Order) -> Waves:
+    def start(self, order: FleetRequest) -> Waves:
         settings, token = self._settings(), self._settings.token
         if not (settings.peers and token):
             raise MoescopeError(_NO_TOKEN if settings.peers else _NO_PEERS)
@@ -97,8 +101,8 @@ class Fleet:
             waves.cancel("the agent that carried it out was stopped", TIMEOUT_SECONDS)
 
     def close(self) -> None:
-        for heir in self._heirs.values():
-            heir.member.undo_trial("the agent stopped")
+        for inheritance in self._inheritances.values():
+            inheritance.member.undo_trial("the agent stopped")
 
     @property
     def _lacks_token(self) -> bool:

@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from moescope.api.control import Request
-from moescope.api.fleet import ABOUT_SPEED, Decision, EngineCard, TrialOrder
+from moescope.api.fleet import ABOUT_SPEED, Decision, EngineCard, TrialRequest
 from moescope.control import status
 from moescope.control.loop import ControlLoop, EngineLoop
 from moescope.errors import MoescopeError
@@ -73,7 +73,7 @@ class Member:
             self._apply_waiting()
             self._save()
 
-    def start_trial(self, order: TrialOrder) -> Trial:
+    def start_trial(self, order: TrialRequest) -> Trial:
         if self._trial and self._trial.order.id == order.id:  # The answer to the first try was lost.
             return self._trial
         if self._trial and not self._trial.ended:

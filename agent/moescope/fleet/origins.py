@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
 import msgspec
 
@@ -34,6 +34,7 @@ class _Source:
     accepted: str | None = None
     peer: str = ""  # that it was taken from
     routers: str = ""  # the fingerprint of those that a baseline is in use for
+    version: Literal[1] = 1  # of the file
 
     @classmethod
     def here(cls) -> _Source:

@@ -9,7 +9,7 @@ import time
 
 from moescope.api.check import CheckReport
 from moescope.api.control import MAX_WAIT_SECONDS
-from moescope.api.fleet import TrialOrder, TrialStatus
+from moescope.api.fleet import TrialRequest, TrialStatus
 from moescope.control.changes import Change, combined
 from moescope.control.jobs import Job, Waiting, apply, dry_run, measure, signals
 from moescope.control.loop import EngineLoop
@@ -25,7 +25,7 @@ _NOTHING_TO_GO_BY = "it had no traffic and cannot be checked, so nothing shows w
 class Trial:
     """Call it under the monitor's lock."""
 
-    def __init__(self, order: TrialOrder, loop: EngineLoop) -> None:
+    def __init__(self, order: TrialRequest, loop: EngineLoop) -> None:
         """Raises MoescopeError for what is wrong at first sight."""
         check_range("the lease", order.lease_seconds, 1, MAX_WAIT_SECONDS, " seconds")
         check_range("the wait", order.wait_seconds, 0, MAX_WAIT_SECONDS, " seconds")

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Literal, TypeVar
 
 from moescope.api.control import JobStatus, Request
-from moescope.api.fleet import Card, Decision, Decisions, Order, Progress, TrialOrder, TrialStatus
+from moescope.api.fleet import Card, CommandStatus, Decision, Decisions, FleetRequest, TrialRequest, TrialStatus
 from moescope.errors import MoescopeError
 from moescope.fleet.peer import ask_each, ask_twice
 from moescope.fleet.survey import survey
@@ -31,7 +31,9 @@ T = TypeVar("T")
 
 
 class Waves:
-    def __init__(self, order: Order, peers: Sequence[str], token: str, lease: float, own_url: str | None) -> None:
+    def __init__(
+        self, order: FleetRequest, peers: Sequence[str], token: str, lease: float, own_url: str | None
+    ) -> None:
         """Starts at once. Raises MoescopeError for an order that is wrong for any fleet."""
         order.check()
         self.id = secrets.token_hex(8)
@@ -52,10 +54,10 @@ class Waves:
     def running(self) -> bool:
         return self._state == "running"
 
-    def progress(self) -> Progress:
+    def progress(self) -> CommandStatus:
         """Asking shows that the command is still there."""
         self._heard = time.monotonic()
-        return Progress(self.id, self._state, self._error, list(self._lines), self._figures, dict(self._outcomes))
+        return CommandStatus(self.id, self._state, self._error, list(self._lines), self._figures, dict(self._outcomes))
 
     def cancel(self, why: str, wait: float = 0) -> None:
         """Undoes everything, unless it has been kept already."""
@@ -106,7 +108,7 @@ class Waves:
         if request.dry_run:
             self._predict(able[0], request)
             return
-        order = TrialOrder(self.id, self._order.author, self._lease, self._order.wait_seconds, request.force, request)
+        order = TrialRequest(self.id, self._order.author, self._lease, self._order.wait_seconds, request.force, request)
         first = self._try_first(able[0], order)
         what = " and ".join(change.text for change in first.changes)
         order, tried = replace(order, request=None, changes=first.changes), {able[0].card.routers}
@@ -123,7 +125,7 @@ class Waves:
         self._report("in force", self._decide(able, kept), idle, f": {what}")
         self._lines += [f"It lapses after {request.ttl:g} s."] if request.ttl else []
 
-    def _try_first(self, target: Target, order: TrialOrder) -> TrialStatus:
+    def _try_first(self, target: Target, order: TrialRequest) -> TrialStatus:
         self._try({target: order})
         status, _ = self._trials[target]
         self._figures = status.figures
@@ -132,7 +134,7 @@ class Waves:
         self._lines.append(f"The first pod has passed{f', on {status.text}' if status.text else ''}.")
         return status
 
-    def _try(self, wave: dict[Target, TrialOrder]) -> None:
+    def _try(self, wave: dict[Target, TrialRequest]) -> None:
         self._await_command()
         self._trials |= dict.fromkeys(wave, (TrialStatus("trying", "", {}, []), time.monotonic()))
         self._ask_trials(list(wave), lambda target: target.call("PUT", "fleet/trial", TrialStatus, wave[target]))

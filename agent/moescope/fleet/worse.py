@@ -4,7 +4,7 @@ import numpy as np
 
 from moescope.api.check import CheckReport
 from moescope.health.harm import SUSPECT_NATS
-from moescope.routing.measures import layer_mean, mean_entropy, ratio
+from moescope.routing.measures import layer_mean, mean_entropy, ratio, sharpness
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
 from moescope.routing.tuning import Forecast
@@ -15,7 +15,6 @@ _LOST_LIST = 0.5  # A working model writes all of the list's end, and a damaged 
 _GROWTH = 1.5  # Misses and drops vary with the traffic, but not by this factor between two measurements in a row.
 _FEWEST_TOKENS = 256  # The hook samples the logits of about one token in eight.
 _LEAST_VARIETY = 0.1  # Text has about one new token in three, and a phrase that repeats far fewer.
-_NEAR_THE_ENDS = 1e-6  # keeps the log-odds of an entropy finite
 
 
 def in_check(before: list[CheckReport], after: list[CheckReport]) -> str:
@@ -39,7 +38,8 @@ def in_entropy(before: Tally, after: Tally, usual: Array | None, limits: Conditi
         return ""
     old, new = mean_entropy(before), mean_entropy(after)
     usual = old if usual is None else np.where(np.isnan(usual), old, usual)
-    was, now = (abs(layer_mean(_log_odds(each, after) - _log_odds(usual, after))) for each in (old, new))
+    experts = after.counts.shape[1]
+    was, now = (abs(layer_mean(sharpness(each, experts) - sharpness(usual, experts))) for each in (old, new))
     if now > limits.entropy_shift + np.nan_to_num(was):
         return f"router entropy went to {layer_mean(new):.3f} nats, against the usual {layer_mean(usual):.3f}"
     return ""
@@ -63,9 +63,3 @@ def in_balance(forecast: Forecast) -> str:
     """
     old, new = map(layer_mean, forecast.elbi)
     return f"a dry run takes ELBI from {old:.3f} to {new:.3f}" if new < old - HARMFUL_LOSS else ""
-
-
-def _log_odds(entropy: Array, tally: Tally) -> Array:
-    """The scale of `conditions.entropy_shift`."""
-    filled = (entropy / np.log(max(tally.counts.shape[1], 2))).clip(_NEAR_THE_ENDS, 1 - _NEAR_THE_ENDS)
-    return np.asarray(np.log(filled / (1 - filled)))

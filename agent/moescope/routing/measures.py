@@ -9,6 +9,8 @@ import numpy as np
 from moescope.routing.steps import Array
 from moescope.routing.tally import STEP_BUCKETS, Tally
 
+_MARGIN = 1e-4  # This keeps the log-odds finite where an entropy is 0 or ln E.
+
 
 def ratio(part: Array | float, whole: Array | float) -> Array:
     """part / whole, or NaN where whole is not positive."""
@@ -36,6 +38,12 @@ def elbi_beyond_chance(values: Array, mean_load: Array, share: float = 0.0) -> A
 def mean_entropy(tally: Tally) -> Array:
     """Router entropy of a token, in nats, as a mean of the sampled tokens. -> [L]"""
     return ratio(tally.entropy, tally.entropy_weight)
+
+
+def sharpness(entropy: Array, experts: int) -> Array:
+    """Log-odds of a router entropy within 0 to ln E. Doubled logits add ln 2 (a sharp router) to ln 4 (a flat one)."""
+    filled = (entropy / np.log(max(experts, 2))).clip(_MARGIN, 1 - _MARGIN)
+    return np.asarray(np.log((1 - filled) / filled))
 
 
 def peak_to_mean(load: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Response
 
-from moescope.api.fleet import Card, Decisions, Order, Progress, Survey, TrialOrder, TrialStatus
+from moescope.api.fleet import Card, CommandStatus, Decisions, FleetRequest, Survey, TrialRequest, TrialStatus
 from moescope.errors import printable
 from moescope.fleet.decisions import on_our_clock
 from moescope.formats import load_document
@@ -18,8 +18,8 @@ from moescope.server.bodies import as_json
 from moescope.server.views import json_response
 
 DecisionsBody = Annotated[Decisions, as_json(Decisions)]
-OrderBody = Annotated[Order, as_json(Order)]
-TrialBody = Annotated[TrialOrder, as_json(TrialOrder)]
+FleetBody = Annotated[FleetRequest, as_json(FleetRequest)]
+TrialBody = Annotated[TrialRequest, as_json(TrialRequest)]
 
 
 def router(agent: Agent) -> APIRouter:
@@ -41,7 +41,7 @@ def router(agent: Agent) -> APIRouter:
     def reference(model: str | None = None, engine: str | None = None) -> Response:
         """The reference check, as a file, while this engine is sound."""
         with monitor.lock:
-            check = fleet.heir(monitor.find(model, engine)).offered_reference()
+            check = fleet.inheritance(monitor.find(model, engine)).offered_reference()
         dump_check(file := io.BytesIO(), check)
         return Response(file.getvalue(), media_type="application/octet-stream")
 
@@ -50,7 +50,7 @@ def router(agent: Agent) -> APIRouter:
         """The baseline, as a load file, while this engine is sound."""
         with monitor.lock:
             found = monitor.find(model, engine)
-            offered = fleet.heir(found).offered_baseline()
+            offered = fleet.inheritance(found).offered_baseline()
         return json_response(load_document(offered.origin or found.model, offered.tally))
 
     @routes.get("/decisions")
@@ -86,13 +86,13 @@ def router(agent: Agent) -> APIRouter:
             fleet.member(monitor.find(model, engine)).undo_trial(printable(why), id)
 
     @routes.post("/commands")
-    def start(order: OrderBody) -> Progress:
+    def start(order: FleetBody) -> CommandStatus:
         """Starts a `rebalance --all`. It goes on only while its progress is asked for."""
         with monitor.lock:
             return fleet.start(order).progress()
 
     @routes.post("/commands/{id}")
-    def progress(id: str) -> Progress:
+    def progress(id: str) -> CommandStatus:
         """How far it has come."""
         with monitor.lock:
             return fleet.command(id).progress()

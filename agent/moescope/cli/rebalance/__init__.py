@@ -89,10 +89,10 @@ def command(
         asked |= {"ttl": parse_duration(ttl), "layers": parse_layers(layers), "dry_run": dry_run, "force": force}
         request = _request(asked, load_bias)
     if everywhere:
-        from moescope.api.fleet import Order
+        from moescope.api.fleet import FleetRequest
         from moescope.cli.rebalance.fleet import change_all
 
-        order = Order(author, Request(**request) if changing else None, freeze, model, wait, skip_unreachable)
+        order = FleetRequest(author, Request(**request) if changing else None, freeze, model, wait, skip_unreachable)
         raise typer.Exit(PENDING if change_all(order, dir, url, as_json).state == "pending" else 0)
     client = Client.find(dir, url, model, engine)
 

@@ -8,7 +8,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from moescope.api.fleet import Order, Progress
+from moescope.api.fleet import CommandStatus, FleetRequest
 from moescope.cli.fleet import Running, find_fleet
 from moescope.cli.rebalance.text import figures_table
 from moescope.errors import MoescopeError, printable
@@ -20,7 +20,7 @@ _LOST = (
 )
 
 
-def change_all(order: Order, dir: Path | None, url: str | None, as_json: bool) -> Progress:
+def change_all(order: FleetRequest, dir: Path | None, url: str | None, as_json: bool) -> CommandStatus:
     """Prints its progress. Raises MoescopeError if it has failed."""
     order.check()
     progress = _follow(find_fleet(dir, url).start(order), quiet=as_json)
@@ -31,7 +31,7 @@ def change_all(order: Order, dir: Path | None, url: str | None, as_json: bool) -
     return progress
 
 
-def _follow(running: Running, quiet: bool) -> Progress:
+def _follow(running: Running, quiet: bool) -> CommandStatus:
     """Ctrl-C, SIGTERM or a lost terminal undoes the change and waits for that. A second one ends the command."""
     interrupted, said = [], 0
 

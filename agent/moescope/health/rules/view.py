@@ -22,7 +22,6 @@ FEW_LAYERS = 1 / 4  # Up to this share of the layers counts as a few.
 NEARLY = 0.4  # A layer with this share of the evidence that is needed counts as a suspect.
 NARROWED = 0.6  # of its usual spread. Repeated tokens take a layer below this, and a hot or a few dead experts do not.
 _ROUNDING = 0.005  # Sums of buckets fall short of a whole number of tokens by less than this share.
-_MARGIN = 1e-4  # This keeps the log-odds finite where the entropy is 0 or ln E.
 
 
 @dataclass(frozen=True)
@@ -63,9 +62,7 @@ class View:
 
     @cached_property
     def sharpness(self) -> Array:
-        """Log-odds of the entropy within 0 to ln E. Doubled logits add ln 2 (a sharp router) to ln 4 (a flat one)."""
-        filled = (self.entropy / np.log(max(self.rates.shape[1], 2))).clip(_MARGIN, 1 - _MARGIN)
-        return np.asarray(np.log((1 - filled) / filled))
+        return measures.sharpness(self.entropy, self.rates.shape[1])
 
     def only(self, values: Array) -> Array:
         return np.where(self.enough, values, np.nan)

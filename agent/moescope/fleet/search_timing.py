@@ -14,7 +14,7 @@ LONGEST_PAUSE_SECONDS = 30.0
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 2.0, 16.0
 
 
-class Pace:
+class SearchTiming:
     def __init__(self, now: float) -> None:
         self.due = now
         self.wait_seconds = _FIRST_WAIT_SECONDS

@@ -2,18 +2,18 @@
 
 import pytest
 
-from moescope.fleet.pace import Pace
 from moescope.fleet.search import PEERS_A_ROUND, Findings
+from moescope.fleet.search_timing import SearchTiming
 
 
 def asked(pods, seconds, satisfied):
     """The peers that are asked while the first check waits, and in all, if each round takes one tick."""
-    pace, left, first, total = Pace(0), pods, 0, 0
+    timing, left, first, total = SearchTiming(0), pods, 0, 0
     for now in (tick / 2 for tick in range(2 * seconds)):
-        if now >= pace.due:
+        if now >= timing.due:
             some = min(left or pods, PEERS_A_ROUND)
-            left, first, total = (left or pods) - some, first + some * pace.is_starting(now), total + some
-            pace.after(Findings(pods, ["url"] * left, {}, {}, timed_out=False), satisfied, now)
+            left, first, total = (left or pods) - some, first + some * timing.is_starting(now), total + some
+            timing.after(Findings(pods, ["url"] * left, {}, {}, timed_out=False), satisfied, now)
     return first, total
 
 
@@ -23,9 +23,9 @@ def test_ten_minutes_cost_the_same_among_20_pods_and_2000(satisfied, most):
 
 
 def test_a_slow_peer_is_given_longer_each_time_and_holds_the_first_check_up_only_briefly():
-    pace, waits = Pace(0), []
+    timing, waits = SearchTiming(0), []
     for _ in range(5):
-        waits.append(pace.wait_seconds)
-        pace.after(Findings(1, [], {}, {}, timed_out=True), False, sum(waits))
-        assert pace.is_starting(sum(waits)) == (sum(waits) < 10)
+        waits.append(timing.wait_seconds)
+        timing.after(Findings(1, [], {}, {}, timed_out=True), False, sum(waits))
+        assert timing.is_starting(sum(waits)) == (sum(waits) < 10)
     assert waits == [2, 4, 8, 16, 16]

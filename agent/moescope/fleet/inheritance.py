@@ -12,9 +12,9 @@ from moescope.control.loop import ControlLoop
 from moescope.errors import MoescopeError
 from moescope.fleet.member import Member
 from moescope.fleet.origins import ITEMS, Origins
-from moescope.fleet.pace import Pace
 from moescope.fleet.peer import in_background
 from moescope.fleet.search import PEERS_A_ROUND, Findings, Search
+from moescope.fleet.search_timing import SearchTiming
 from moescope.fleet.survey import name_of
 from moescope.health.baseline import Baseline
 from moescope.routing.check import Check
@@ -23,7 +23,7 @@ from moescope.routing.model import Model
 _NAMES: dict[Item, str] = {"reference": "the reference check", "baseline": "the baseline", "freeze": "a freeze"}
 
 
-class Heir:
+class Inheritance:
     """Call it under the monitor's lock. It never waits for a peer."""
 
     def __init__(self, member: Member, control: ControlLoop, agent_id: str) -> None:
@@ -34,7 +34,7 @@ class Heir:
         self.asked: Counter[str] = Counter()  # peers, by "answered" or "failed"
         self.others: dict[str, list[str]] = {}  # by model, the URLs of the sound peers that have answered last
         self._control, self._agent_id = control, agent_id
-        self._pace: Pace | None = None  # None while there are no peers to ask
+        self._timing: SearchTiming | None = None  # None while there are no peers to ask
         self._round: Future[Findings] | None = None
         self._subject: tuple[Model, tuple[str, ...], str | None] | None = None
         self._acceptances = 0
@@ -65,29 +65,29 @@ class Heir:
         engine, checker = self.member.engine, self.member.loop.checker
         if (subject := (engine.model, peers, token)) != self._subject:
             self._subject, self._round, self.findings = subject, None, None
-            self._pace = Pace(now) if peers and token else None
+            self._timing = SearchTiming(now) if peers and token else None
             self.origins.follow(engine.model.router_fingerprint)
-            if self._pace:
+            if self._timing:
                 self.origins.save()
         if checker.acceptances != self._acceptances:
             self._acceptances, self._round = checker.acceptances, None
             self.origins.accept(engine.model.fingerprint)
             self.origins.save()
-        if self._pace and token:
-            self._search(self._pace, now, peers, token)
-        checker.held = self._starting = self._pace is not None and self._pace.is_starting(now)
+        if self._timing and token:
+            self._search(self._timing, now, peers, token)
+        checker.held = self._starting = self._timing is not None and self._timing.is_starting(now)
 
-    def _search(self, pace: Pace, now: float, peers: tuple[str, ...], token: str) -> None:
+    def _search(self, timing: SearchTiming, now: float, peers: tuple[str, ...], token: str) -> None:
         if self._round and self._round.done():
             finished, self._round, findings = self._round, None, None
             try:
                 self._take(findings := finished.result())
             finally:
-                pace.after(findings, all(map(self.origins.peer_of, self._wanted())), now)
-        if self._round is None and now >= pace.due and not self.member.engine.stale:
+                timing.after(findings, all(map(self.origins.peer_of, self._wanted())), now)
+        if self._round is None and now >= timing.due and not self.member.engine.stale:
             own = self._agent_id, self.card(), self.member.engine.model, self._wanted()
             unasked = self.findings.unasked if self.findings else []
-            search = Search(peers, token, *own, unasked, pace.wait_seconds, self._control.monitor.folder.agent)
+            search = Search(peers, token, *own, unasked, timing.wait_seconds, self._control.monitor.folder.agent)
             self._round = in_background(search.run)
 
     def _wanted(self) -> dict[Item, Origin]:
