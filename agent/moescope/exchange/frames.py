@@ -43,19 +43,17 @@ def write_frame(path: Path, header: Mapping[str, Any], arrays: Mapping[str, Arra
         parts.append(values.ravel().data)
         if values.nbytes % 8:
             parts.append(bytes(-values.nbytes % 8))  # Unaligned arrays are slow to add up.
-    checksum = 0
-    for part in parts:
-        checksum = zlib.crc32(part, checksum)
-    parts.insert(0, _PREFIX.pack(_MAGIC, VERSION, len(text), checksum))
+    body = b"".join(parts)
+    prefix = _PREFIX.pack(_MAGIC, VERSION, len(text), zlib.crc32(body))
     try:
         with replacing(path, 0o644) as file:  # The other side may be another user.
-            return sum(map(file.write, parts))
+            return file.write(prefix) + file.write(body)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not path.exists():
             raise
     # A full folder has no room for a second copy, but must not hold up a reset or a rank's report of it. So the old
     # file's own blocks are used again. A reader that comes in between sees a wrong checksum.
-    data = b"".join(parts)
+    data = prefix + body
     with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
         os.posix_fallocate(file.fileno(), 0, len(data))  # Fails, and leaves the old content, if it would not fit.
         return file.truncate(file.write(data))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from moescope.routing.steps import Array
+from moescope.routing.variety import first_of_each
 
 LAYERS = 5  # Deeper layers route by context as much as by token.
 SIGHTINGS = 3  # A token's experts are noted this many times, and then never again, so that no later fault is learned.
@@ -15,6 +16,7 @@ _RUN_TOKENS = 128  # A token counts once in so many, so that a few frequent ones
 _DOUBTFUL = 0.85  # While agreement is below this in the last followed layer, new tokens may be misrouted too.
 _RECENT_ROUTES = 1000  # That agreement is taken over about this many compared routes.
 _SLOTS = 1 << 13  # A token whose slot is taken is not followed. The common ones come first, and they are enough.
+_SALTS = 1 << 12  # random numbers a layer, by expert; ids beyond them share the last, which only costs a sighting
 
 
 class TokenTable:
@@ -27,6 +29,8 @@ class TokenTable:
         self._last_run = np.full(_SLOTS, -1, np.int64)
         self._experts = np.zeros((_SLOTS, SIGHTINGS, layers, top_k), np.int16)
         self._usual = np.zeros((_SLOTS, layers), np.float32)  # routes that two of those sightings share, on average
+        self._fingerprints = np.zeros((SIGHTINGS, _SLOTS), np.int64)  # of those sightings
+        self._salts = np.random.default_rng(0).integers(1 << 56, size=layers * _SALTS)
         self._position = 0
         self._agreement = 1.0
 
@@ -39,40 +43,59 @@ class TokenTable:
         compared, kept = np.zeros((2, *ids.shape[:2]), np.float32)
         runs, slots = (self._position + np.arange(len(tokens))) // _RUN_TOKENS, tokens % _SLOTS
         self._position += len(tokens)
-        rows = np.unique(runs * _SLOTS + slots, return_index=True)[1]
-        rows = rows[(runs[rows] > self._last_run[slots[rows]]) & (ids[rows] >= 0).all(axis=(1, 2))]
+        rows = first_of_each(runs * _SLOTS + slots)
+        rows = rows[runs[rows] > self._last_run[slots[rows]]]
+        if ids.min(initial=0) < 0:
+            rows = rows[(ids[rows] >= 0).all(axis=(1, 2))]
         self._last_run[slots[rows]] = runs[rows]
-        is_known = (self._tokens[slots[rows]] == tokens[rows]) & (self._seen[slots[rows]] == SIGHTINGS)
-        known, new = rows[is_known], rows[~is_known]
-        compared[known] = self._usual[slots[known]]
-        kept[known] = _shared(self._experts[slots[known]], ids[known].astype(np.int16)) / SIGHTINGS
+        is_full = self._seen[slots[rows]] == SIGHTINGS
+        known, new = rows[is_full & (self._tokens[slots[rows]] == tokens[rows])], rows[~is_full]
+        if len(known):
+            compared[known] = self._usual[slots[known]]
+            kept[known] = _shared(self._experts.take(slots[known], 0), ids.take(known, 0).astype(np.int16)) / SIGHTINGS
         if routes := float(compared[:, -1].sum()):
             self._agreement += (kept[:, -1].sum() / routes - self._agreement) * min(routes / _RECENT_ROUTES, 1)
-        if learn and self._agreement >= _DOUBTFUL:
-            for _ in range(SIGHTINGS):
-                new = new[self._seen[slots[new]] < SIGHTINGS]
-                first = np.unique(slots[new], return_index=True)[1]
-                self._note(tokens[new[first]], ids[new[first]])
-                if not len(new := np.delete(new, first)):
-                    break
+        if learn and self._agreement >= _DOUBTFUL and len(new):
+            self._learn(tokens[new], ids.take(new, 0))
         return compared, kept
 
-    def _note(self, tokens: Array, ids: Array) -> None:
+    def _learn(self, tokens: Array, ids: Array) -> None:
+        """Notes the first few sightings for each slot, in their order."""
+        slots, fingerprints = tokens % _SLOTS, self._fingerprint(ids)
+        waiting = np.ones(len(tokens), bool)
+        for _ in range(SIGHTINGS):
+            rows = (waiting & (self._seen[slots] < SIGHTINGS)).nonzero()[0]
+            if not len(rows):
+                break
+            rows = rows[first_of_each(slots[rows])]
+            waiting[rows] = False
+            rows = rows[self._adds_something(tokens[rows], fingerprints[rows])]
+            self._note(tokens[rows], ids.take(rows, 0), fingerprints[rows])
+
+    def _fingerprint(self, ids: Array) -> Array:
+        """The same for tokens that have the same experts in every layer, in any order. [T, L, k] -> [T]"""
+        _, layers, top_k = ids.shape
+        cells = np.minimum(ids.reshape(len(ids), -1), _SALTS - 1) + np.arange(layers).repeat(top_k) * _SALTS
+        return np.asarray(np.einsum("tr->t", self._salts.take(cells)))
+
+    def _adds_something(self, tokens: Array, fingerprints: Array) -> Array:
+        slots = tokens % _SLOTS
+        seen = self._seen[slots]
+        # A sighting just like an earlier one is most likely the same text, and would make the token seem too steady.
+        repeats = (self._fingerprints.take(slots, 1) == fingerprints) & (np.arange(SIGHTINGS)[:, None] < seen)
+        has_slot = (self._tokens[slots] == tokens) | (seen <= 1)  # A token seen only once gives way.
+        return np.asarray(has_slot & ~repeats.any(axis=0))
+
+    def _note(self, tokens: Array, ids: Array, fingerprints: Array) -> None:
         """One sighting each of tokens that have different slots."""
         slots = tokens % _SLOTS
-        own = (self._tokens[slots] == tokens) | (self._seen[slots] <= 1)  # A token seen only once gives way.
-        # A sighting just like an earlier one is most likely the same text, and would make the token seem too steady.
-        noted = np.sort(self._experts[slots], axis=3) == np.sort(ids, axis=2)[:, None]
-        own &= ~(noted.all(axis=(2, 3)) & (np.arange(SIGHTINGS) < self._seen[slots, None])).any(axis=1)
-        slots, tokens = slots[own], tokens[own]
-        self._seen[slots] *= self._tokens[slots] == tokens
-        self._tokens[slots] = tokens
-        self._experts[slots, self._seen[slots]] = ids[own]
-        self._seen[slots] += 1
-        full = slots[self._seen[slots] == SIGHTINGS]
-        noted = self._experts[full]
-        pairs = sum(_shared(noted[:, :later], noted[:, later]) for later in range(1, SIGHTINGS))
-        self._usual[full] = pairs / (SIGHTINGS * (SIGHTINGS - 1) / 2)
+        seen = self._seen[slots] * (self._tokens[slots] == tokens)
+        self._tokens[slots], self._seen[slots] = tokens, seen + 1
+        self._experts[slots, seen], self._fingerprints[seen, slots] = ids, fingerprints
+        if len(full := slots[seen == SIGHTINGS - 1]):
+            noted = self._experts.take(full, 0)
+            pairs = sum(_shared(noted[:, :later], noted[:, later]) for later in range(1, SIGHTINGS))
+            self._usual[full] = pairs / (SIGHTINGS * (SIGHTINGS - 1) / 2)
 
 
 def _shared(noted: Array, ids: Array) -> Array:

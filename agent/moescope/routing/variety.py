@@ -25,8 +25,17 @@ class Variety:
         """token_ids [T], continuing the tokens of earlier calls -> bool [T]."""
         carried = len(self._run)
         ids = np.concatenate([self._run, token_ids])
-        _, where = np.unique((np.arange(len(ids)) // RUN_TOKENS << 32) + ids, return_index=True)
+        where = first_of_each((np.arange(len(ids)) // RUN_TOKENS << 32) + ids)
         first = np.zeros(len(ids), bool)
         first[where] = True
         self._run = ids[len(ids) - len(ids) % RUN_TOKENS :]
         return first[carried:]
+
+
+def first_of_each(keys: Array) -> Array:
+    """The row at which each key first appears, in the order of the keys. [T] -> [distinct keys]"""
+    # np.unique gives the same through a stable sort, which takes several times as long.
+    order = keys.argsort()
+    ordered, starts = keys[order], np.ones(len(keys), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=starts[1:])
+    return np.asarray(np.minimum.reduceat(order, starts.nonzero()[0]))

@@ -180,7 +180,7 @@ def test_a_step_of_unknown_input_adds_to_neither_side_of_variety(make):
 
 
 def test_a_full_arena_costs_excerpts_until_they_are_read_and_spoils_none(make, monkeypatch):
-    monkeypatch.setattr(arena, "_VALUES", 12_000)  # Room for two steps.
+    monkeypatch.setattr(arena, "_BYTES", 64_000)  # Room for two steps.
     recorder = make()
     rounds = [serve(recorder, text(8192, seed)) for seed in range(8)]
     assert all(tally.audited.all() and not tally.invalid.any() for tally in rounds)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from moescope.exchange.reader import Reader
+from moescope.hook.recording import arena
 from moescope.hook.recording.entropy import Sampler
 from moescope.hook.recording.recorder import Recorder
 from moescope.routing.placement import Placement
@@ -66,9 +67,24 @@ def test_counts_survive_the_wrap_of_the_devices_counters(folder):
     recorder = Recorder(identity(), CPU, folder)
     recorder._ring.counts.fill_(2**31 - 2)
     recorder._ring._taken.fill(2**31 - 2)
-    record(recorder, torch.zeros(2, 5, 2, dtype=torch.long))
+    record(recorder, torch.zeros(2, 5000, 2, dtype=torch.long))
     recorder.close()
-    assert published(folder)[0].totals.counts[:, 0].tolist() == [10, 10]
+    assert published(folder)[0].totals.counts[:, 0].tolist() == [10_000, 10_000]
+
+
+@pytest.mark.parametrize("room", [1 << 20, 256], ids=["with room for ids", "in a full arena"])
+def test_steps_counted_on_the_host_and_on_the_device_each_keep_their_own_counts(folder, monkeypatch, room):
+    monkeypatch.setattr(arena, "_BYTES", room)
+    recorder = Recorder(identity(), CPU, folder)
+    steps = [torch.randint(-1, 10, (2, tokens, 2)) for tokens in (3, 2000, 1, 0, 5, 2000, 40_000, 2)]
+    with recorder._publisher._busy:  # All steps go into one batch.
+        for ids in steps:
+            record(recorder, list(ids), valid=torch.arange(ids.shape[1]) != 1)
+    recorder.close()
+    (update,) = Reader(folder).poll().updates
+    real = [ids.numpy()[:, np.arange(ids.shape[1]) != 1] for ids in steps]
+    expected = [[[(layer == expert).sum() for expert in range(8)] for layer in ids] for ids in real]
+    assert np.concatenate([batch.steps.counts for batch in update.batches]).tolist() == expected
 
 
 def test_an_idle_engine_publishes_its_last_step_by_itself(folder):

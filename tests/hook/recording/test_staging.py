@@ -155,7 +155,7 @@ def fake_gpu(folder, monkeypatch):
     """
 
     def buffer(dtype, *shape, pinned):
-        return torch.zeros(shape, dtype=dtype), np.full(shape, -1)
+        return torch.zeros(shape, dtype=dtype), np.full(shape, -1, np.int8)
 
     always = property(lambda self: True, lambda self, value: None)
     monkeypatch.setattr(host, "buffer", buffer)
@@ -189,8 +189,8 @@ def test_on_a_gpu_a_layer_costs_two_copies_and_no_step_waits(fake_gpu, tokens):
         with Kernels() as after:
             fake_gpu.end(step, DECODE, tokens, tokens, scheduled=tokens, inputs=inputs)
         assert layer.names == ["copy_.default"] * 2
-        # For all 48 layers together: counting and the ring's copies, and on some steps entropy too.
-        assert len(before.names + after.names) <= (28 if step.sample else 8)
+        # For all 48 layers together: counting and the ring's copies, and on some steps entropy and excerpts too.
+        assert len(before.names + after.names) <= (4 if tokens == 1 else 8) + (13 if step.sample else 0)
 
 
 @pytest.mark.parametrize(("actions", "most"), [(["tau"], 3), (["tau", "bias", "cooldown"], 28)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -42,10 +43,12 @@ class Auditor:
         for limits, rows in self._alike.items():
             audited[rows] = (ids[rows] >= 0).any(axis=2)
             invalid[rows] = invalid_routes(ids[rows], self._model.experts, limits)
-        step = np.repeat(list(parts), [part.shape[1] for part in parts.values()])
-        return {"audited": self._by_step(audited.T, step, slots), "invalid": self._by_step(invalid.T, step, slots)}
+        sums = slots.by_step(np.concatenate([audited, invalid]), {at: part.shape[1] for at, part in parts.items()})
+        return {"audited": sums[:, : len(ids)], "invalid": sums[:, len(ids) :]}
 
     def _positions(self, slots: Slots) -> dict[str, Array]:
+        if not any(info.excerpt.positions for info in slots.infos):
+            return {}
         sums = np.zeros((len(slots.infos), 2), np.int32)
         for at, info in enumerate(slots.infos):
             if own := info.excerpt.positions:
@@ -53,28 +56,29 @@ class Auditor:
         return {"positions_audited": sums[:, 0], "positions_invalid": sums[:, 1]} if sums.any() else {}
 
     def _agreement(self, slots: Slots) -> dict[str, Array]:
-        infos, results = slots.infos, []
-        fed = np.array([info.excerpt.first_routes is not None for info in infos])
-        if not fed.any():
+        infos = slots.infos
+        parts = {
+            at: info.excerpt.first_routes for at, info in enumerate(infos) if info.excerpt.first_routes is not None
+        }
+        if not parts:
             return {}
-        step = np.repeat(np.arange(len(infos)), [info.inputs for info in infos])
-        tokens, step = slots.inputs[fed[step]], step[fed[step]]
-        parts = [info.excerpt.first_routes for info in infos if info.excerpt.first_routes is not None]
-        ids = self._logical(np.concatenate(parts, axis=1), slots).transpose(1, 0, 2)
-        usable = np.flatnonzero(_stand_for_themselves(tokens))
-        reloads = np.array([info.excerpt.reloads for info in infos])[step[usable]]
-        for own in np.unique(reloads).tolist():
-            if self._table is None or self._table[0] != own:
-                self._table = own, TokenTable(*ids.shape[1:])
-            rows = usable[reloads == own]
-            for piece in np.array_split(rows, -(-len(rows) // _TABLE_TOKENS)):
-                results.append(self._table[1].compare(tokens[piece], ids[piece]))
-        if not results:
+        tokens = slots.inputs[np.repeat([at in parts for at in range(len(infos))], [info.inputs for info in infos])]
+        ids = self._logical(np.concatenate(list(parts.values()), axis=1), slots).transpose(1, 0, 2)
+        usable, layers = _stand_for_themselves(tokens), ids.shape[1]
+        results, stop = np.zeros((2, len(tokens), layers), np.float32), 0
+        for reloads, steps in groupby(parts, lambda at: infos[at].excerpt.reloads):
+            if self._table is None or self._table[0] != reloads:
+                self._table = reloads, TokenTable(*ids.shape[1:])
+            start, stop = stop, stop + sum(infos[at].inputs for at in steps)
+            rows = start + usable[start:stop].nonzero()[0]
+            for first in range(0, len(rows), _TABLE_TOKENS):
+                piece = rows[first : first + _TABLE_TOKENS]
+                results[0, piece], results[1, piece] = self._table[1].compare(tokens[piece], ids[piece])
+        if not results.any():
             return {}
-        compared, kept = (
-            self._by_step(np.concatenate(part), step[usable], slots) for part in zip(*results, strict=True)
-        )
-        return {"compared": compared, "kept": kept}
+        lengths, sums = {at: infos[at].inputs for at in parts}, np.zeros((2, *slots.counts.shape[:2]), np.float32)
+        sums[:, :, :layers] = [slots.by_step(values.T, lengths) for values in results]
+        return {"compared": sums[0], "kept": sums[1]}
 
     def _logical(self, ids: Array, slots: Slots) -> Array:
         """[first layers, T, k]. A slot that is empty or does not exist becomes an expert that does not exist."""
@@ -86,15 +90,11 @@ class Auditor:
         )
         return np.where(ids < 0, -1, held[np.arange(len(ids))[:, None, None], ids.clip(0, held.shape[1] - 1)])
 
-    def _by_step(self, values: Array, step: Array, slots: Slots) -> Array:
-        """values [T, first layers] of tokens in ascending steps [T] -> [S, L]"""
-        sums = np.zeros((len(slots.infos), len(self._model.layers)), np.float32)
-        steps, starts = np.unique(step, return_index=True)
-        sums[steps, : values.shape[1]] = np.add.reduceat(values, starts, dtype=np.float32)
-        return sums
-
 
 def _stand_for_themselves(tokens: Array) -> Array:
     """Not padding, not a signature, and not in a run of one id, which may be the placeholder for an image's patches."""
-    repeats = tokens[1:] == tokens[:-1]
-    return np.asarray((tokens >= 0) & (tokens < FIRST_SIGNATURE) & ~np.r_[False, repeats] & ~np.r_[repeats, False])
+    usable: Array = (tokens >= 0) & (tokens < FIRST_SIGNATURE)
+    differs = tokens[1:] != tokens[:-1]
+    usable[1:] &= differs
+    usable[:-1] &= differs
+    return usable

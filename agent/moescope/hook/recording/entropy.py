@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch.nn.functional import logsigmoid, softplus
+
+from moescope.hook.recording.counting import Layers
+
+NOT_EXAMINED = math.inf  # stands for a row of padding, or of a layer that gave no logits
 
 # The logarithm of each scoring function, up to a constant per token.
 LOG_SCORES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -30,19 +36,46 @@ _EVERY_SECONDS = 0.5  # A slow engine can afford more samples, and would wait lo
 def token_entropy(logits: torch.Tensor, scoring: str) -> torch.Tensor:
     """Entropy of each token's normalised scores, in nats; NaN where its logits are not finite. [..., E] -> [...]"""
     logits = logits.float()
-    log_shares = LOG_SCORES[scoring](logits).log_softmax(-1).clamp_min_(-80.0)  # Keeps 0 x ln 0 at 0.
-    # The last term is NaN for a NaN or +inf logit, which a sigmoid would hide. A masked expert's -inf is no fault.
-    return logits.amax(-1).mul_(0.0).sub_(log_shares.exp().mul_(log_shares).sum(-1))
+    log_scores = LOG_SCORES[scoring](logits)
+    below_top = log_scores - log_scores.amax(-1, keepdim=True)
+    shares = below_top.softmax(-1)
+    # ln(share) is below_top + ln(top share), which saves a logarithm of every share. nansum takes 0 x -inf for 0.
+    entropy = shares.amax(-1).log_().add_(below_top.mul_(shares).nansum(-1)).neg_()
+    # Softmax makes NaN of a NaN or +inf logit, but a sigmoid would hide the second.
+    return entropy if scoring == "softmax" else entropy.add_(_nan_or_zero(logits))
 
 
-def examine(logits: torch.Tensor, valid: torch.Tensor | None, scoring: str | None) -> torch.Tensor:
-    """Per layer: the sum of entropies, the rows examined, the rows not finite. [L, R, E], valid [R] -> [3, L]
+def examine(
+    logits: Layers, valid: torch.Tensor | None, scoring: str | None, device: torch.device
+) -> torch.Tensor | None:
+    """Each row's entropy, NaN or NOT_EXAMINED. [L, R, E], valid [R] -> float32 [L, R]; None if no layer gave logits.
 
     Without `scoring`, every entropy is taken to be 0.
     """
-    entropy = token_entropy(logits, scoring) if scoring else logits.amax(-1).float().mul_(0.0)
-    rows = torch.stack([entropy.nan_to_num(0.0), torch.ones_like(entropy), entropy.isnan().float()])
-    return (rows if valid is None else rows * valid).sum(-1)
+    seen = logits if isinstance(logits, torch.Tensor) else _stacked(logits, device)
+    if seen is None:
+        return None
+    rows = token_entropy(seen, scoring) if scoring else _nan_or_zero(seen).float()
+    if valid is not None:
+        rows = rows.where(valid, NOT_EXAMINED)
+    if seen is logits or rows.shape[0] == len(logits):
+        return rows
+    layers, nothing = iter(rows.unbind()), torch.full_like(rows[0], NOT_EXAMINED)
+    return torch.stack([nothing if own is None else next(layers) for own in logits])
+
+
+def _nan_or_zero(logits: torch.Tensor) -> torch.Tensor:
+    """NaN where a logit is NaN or +inf. A masked expert's -inf is no fault. [..., E] -> [...]"""
+    highest = logits.amax(-1)
+    return highest.sub_(highest)
+
+
+def _stacked(logits: Sequence[torch.Tensor | None], device: torch.device) -> torch.Tensor | None:
+    """Those of the layers that gave any."""
+    with suppress(TypeError, RuntimeError):  # Layers seldom differ, and catching it is cheaper than checking.
+        return torch.stack(logits).to(device, non_blocking=device.type == "cuda")  # type: ignore[arg-type]
+    seen = [own.to(device, non_blocking=device.type == "cuda") for own in logits if own is not None]
+    return torch.stack(seen) if seen else None
 
 
 def sample_rows(experts: int) -> int:

@@ -14,6 +14,7 @@ import torch
 from moescope.hook.recording.arena import Arena
 from moescope.hook.recording.counting import Layers
 from moescope.hook.recording.entropy import few_rows
+from moescope.routing import agreement
 from moescope.routing.steps import Array
 
 _POSITIONS = 2048  # consecutive ones of a step, at most
@@ -21,7 +22,6 @@ _TABLE_SHARE = 1 / 3  # of tokens, at least: the rule needs about 500 in any 2,0
 # A slow engine gives the table more, as far as that takes a thousandth of its time. So these are a thousand times the
 # cost of an excerpt, and of each of its tokens.
 _TABLE_SECONDS, _TABLE_SECONDS_A_TOKEN = 0.02, 0.001
-_STACKED_IDS = 1 << 15  # With more ids than this, it is cheaper to cut each layer before stacking them.
 _NO_IDS = torch.zeros(0, 1, dtype=torch.int32, device="cpu")
 
 
@@ -51,21 +51,26 @@ class Excerpt:
 
 
 class Excerpter:
-    """Queues copies into the arena. Its methods take `ids` and `valid` as `Recorder.end` does."""
+    """Queues copies into the arena. Its methods take `ids` and `valid` as `Recorder.end` does.
+
+    The ids of a small step are in the arena already, without their padding, and its excerpts are only views of them.
+    """
 
     def __init__(self, arena: Arena, top_k: int, device: torch.device) -> None:
         self._arena, self._top_k, self._device = arena, top_k, device
         self._credit = self._due = 0.0
         self._audits = self._windows = 0
 
-    def routes(self, ids: Layers, valid: torch.Tensor | None) -> Array | None:
-        tokens = ids.shape[1] if isinstance(ids, torch.Tensor) else _first(ids).shape[:-1].numel()
+    def routes(self, ids: Layers | Array, valid: torch.Tensor | None) -> Array | None:
+        tokens = ids.shape[1] if isinstance(ids, np.ndarray | torch.Tensor) else _first(ids).shape[:-1].numel()
         if not tokens:
             return None
         self._audits += 1
         rows = few_rows(tokens, self._audits)  # A broken kernel spoils most tokens.
+        if isinstance(ids, np.ndarray):
+            return ids[:, rows]
         picked = self._rows_of(ids, rows)
-        return self._arena.copy(picked if valid is None else picked.where(valid[rows, None], -1))
+        return self._arena.copy(picked if valid is None else picked.where(valid[rows, None], -1), urgent=True)
 
     def feeds_table(self, tokens: int, rows: int) -> bool:
         """Whether the token table is to get `rows` of this step's `tokens`."""
@@ -77,9 +82,12 @@ class Excerpter:
         self._due = now + _TABLE_SECONDS + _TABLE_SECONDS_A_TOKEN * rows
         return True
 
-    def first_routes(self, ids: Layers, rows: range) -> Array | None:
-        """None unless the layers have all of these rows."""
-        picked = self._rows_of(ids, slice(rows.start, rows.stop, rows.step))
+    def first_routes(self, ids: Layers | Array, rows: range) -> Array | None:
+        """Of the layers that the token table follows. None unless they have all of these rows."""
+        own = slice(rows.start, rows.stop, rows.step)
+        if isinstance(ids, np.ndarray):
+            return ids[: agreement.LAYERS, own] if rows[-1] < ids.shape[1] else None
+        picked = self._rows_of(ids[: agreement.LAYERS], own)
         return self._arena.copy(picked) if picked.shape[1] == len(rows) else None
 
     def positions(self, positions: Positions, valid: torch.Tensor | None) -> PositionsExcerpt | None:
@@ -101,8 +109,6 @@ class Excerpter:
         first, device = _first(ids), self._device
         if first.shape[1:] == (self._top_k,) and first.device == device:
             with suppress(TypeError, RuntimeError):  # Layers seldom differ, and catching it is cheaper than checking.
-                if first.numel() * len(ids) <= _STACKED_IDS:
-                    return torch.stack(ids)[:, rows]  # type: ignore[arg-type]
                 return torch.stack([own[rows] for own in ids])  # type: ignore[index]
         tokens = first.shape[:-1].numel()
         unseen = first.new_full((len(range(tokens)[rows]), self._top_k), -1, device=device)

@@ -16,6 +16,7 @@ from moescope.exchange.writer import RankWriter
 from moescope.hook.recording.auditor import Auditor
 from moescope.hook.recording.checks import CheckLog
 from moescope.hook.recording.counting import DROPPED, EXPERTS, ROUTED
+from moescope.hook.recording.entropy import NOT_EXAMINED
 from moescope.hook.recording.progress import Passes
 from moescope.hook.recording.ring import Ring, SlotInfo, Slots
 from moescope.routing.steps import Array, Steps
@@ -125,7 +126,9 @@ class Publisher:
             top_k[step] = info.top_k
         tokens = -(-np.einsum("sle->sl", slots.counts[:, :, ROUTED]) // top_k)
         seen = tokens.max(axis=1)
-        scheduled = np.array([seen[at] if info.scheduled is None else info.scheduled for at, info in enumerate(infos)])
+        scheduled = np.array(
+            [own if info.scheduled is None else info.scheduled for own, info in zip(seen.tolist(), infos, strict=True)]
+        )
         if self.on_missed and (missed := (tokens[scheduled > 0] == 0).any(axis=0)).any():
             self.on_missed(np.compress(missed, self._model.layers).tolist())
         counts, device_routes = slots.counts[:, :, EXPERTS], None
@@ -135,9 +138,8 @@ class Publisher:
                 counts = np.stack([placement.fold(step, self._model.experts) for step in counts])
             else:
                 device_routes = placement.device_load(counts.sum(axis=0))
-        weight = np.array([info.weight or 0.0 for info in infos], np.float32)[:, None]
-        examined = np.array([info.weight is not None for info in infos])[:, None]
-        entropy, sampled, nonfinite = slots.logits.transpose(1, 0, 2) * (examined & (tokens > 0))
+        weight = np.array([info.weight for info in infos], np.float32)[:, None]
+        entropy, sampled, nonfinite = _examined(slots) * (tokens > 0)
         cache: list[Array | None] = [None] * 4
         if any(info.cache is not None for info in infos):
             idle = np.zeros((4, tokens.shape[1]))
@@ -174,3 +176,17 @@ class Publisher:
         firsts = np.bincount(step, self._variety.firsts(slots.inputs[real]), len(tokens))
         known = np.bincount(step, minlength=len(tokens))
         return firsts / np.maximum(known, 1) * tokens, tokens * (known > 0)
+
+
+def _examined(slots: Slots) -> Array:
+    """The sum of entropies, the rows examined, and the rows that were not finite. [3, S, L]"""
+    steps, layers, _ = slots.counts.shape
+    parts = {
+        at: info.examined for at, info in enumerate(slots.infos) if info.examined is not None and info.examined.size
+    }
+    if not parts:
+        return np.zeros((3, steps, layers), np.float32)
+    rows = np.concatenate(list(parts.values()), axis=1)
+    values = np.concatenate([np.where(np.isfinite(rows), rows, 0), rows != NOT_EXAMINED, np.isnan(rows)])
+    sums = slots.by_step(values, {at: part.shape[1] for at, part in parts.items()})
+    return sums.reshape(steps, 3, layers).transpose(1, 0, 2)

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from moescope.exchange.reports import Reports, Unseen
 from moescope.hook.facts import gpu_uuids
 from moescope.hook.override import Method
 from moescope.hook.recording.auditor import Auditor
-from moescope.hook.recording.counting import EXTRA_COLUMNS, Counts, Layers, RouteCounter
+from moescope.hook.recording.counting import EXTRA_COLUMNS, Counts, Layers, RouteCounter, is_small
 from moescope.hook.recording.entropy import Sample, Sampler, examine
 from moescope.hook.recording.excerpts import Excerpt, Excerpter, Positions
 from moescope.hook.recording.pools import before_each_result
@@ -30,7 +31,6 @@ from moescope.hook.recording.progress import Pass, Passes
 from moescope.hook.recording.publisher import Publisher
 from moescope.hook.recording.ring import INPUT_TOKENS, Ring, SlotInfo
 from moescope.hook.recording.sketch import sketch_logits
-from moescope.routing import agreement
 from moescope.routing.actions import ROUTER_ACTIONS
 from moescope.routing.audit import RouteLimits
 from moescope.routing.model import Model
@@ -39,6 +39,7 @@ from moescope.routing.steps import Array
 
 log = logging.getLogger("moescope")
 
+_inference_mode = partial(torch._C._InferenceMode, True)  # torch.inference_mode wraps it, at several times its cost.
 _CAPTURED = "Steps that are replayed from a CUDA graph of the whole model are not counted; turn those graphs off."
 
 
@@ -198,39 +199,28 @@ class Recorder:
         first_row: the row of the ids at which `inputs` begin; None if the rows are not just the tokens, in their order.
         positions: of a step with a prompt in it. first_ids gives the first layers' ids, where `routes` lack them.
         """
-        with self.guard, self._lock, torch.inference_mode():
+        with self.guard, self._lock, _inference_mode():
             info = SlotInfo(phase, scheduled, self.identity.model.top_k, self._placement, cache, step.timed)
             info.number, info.ended = self._entered, time.monotonic()
             device = self._ring.device
             if valid is not None:
                 valid = valid.to(device, non_blocking=self._cuda)
-            if isinstance(routes, Counts):
-                self._counter.add_counts(routes)
-            else:
-                info.top_k = self._counter.add(routes, valid)
-            if recomputed is not None:
-                self._counter.add_counts(recomputed)
-            examined = None
+            ids = self._count(info, routes, recomputed, valid)
             if step.sample is not None and logits is not None:
-                real = None if valid is None else valid[step.sample.rows]
-                examined = self._examine(logits, real, self.scoring if step.sample.weight else None)
-                if tap := self.tap:
-                    tap(logits, real)
-                info.weight = None if examined is None else step.sample.weight
+                self._examine(info, step.sample, logits, valid)
             rows = range(0)  # of the ids, for the inputs that are kept
             if inputs is not None and (tokens := inputs.shape[0]):
                 if valid is not None:
                     inputs = torch.where(valid, inputs.to(device, non_blocking=self._cuda), -1)
                 rows = range(first_row or 0, (first_row or 0) + tokens, -(-tokens // INPUT_TOKENS))
                 if rows.step > 1:
-                    inputs = inputs[:: rows.step].contiguous()
+                    inputs = inputs[:: rows.step]
             with self._optional_audits:
                 if positions is not None:
                     info.excerpt.positions = self._excerpter.positions(positions, valid)
-                ids = routes.ids if isinstance(routes, Counts) else routes
                 if ids is not None and first_row is not None and not self._is_steered():
                     self._excerpt_routes(info.excerpt, step, ids, valid, rows, first_ids)
-            self._ring.push(info, examined, inputs)
+            self._ring.push(info, inputs)
             if len(self._ring) == self._ring.size // 2:
                 self._publisher.wake()
 
@@ -364,7 +354,7 @@ class Recorder:
         self,
         excerpt: Excerpt,
         step: Step,
-        ids: Layers,
+        ids: Layers | Array,
         valid: torch.Tensor | None,
         inputs: range,
         first_ids: Callable[[], torch.Tensor | None] | None,
@@ -376,22 +366,35 @@ class Recorder:
             first = ids if first_ids is None else first_ids()
             if first is not None:
                 excerpt.reloads = self._reloads
-                excerpt.first_routes = self._excerpter.first_routes(first[: agreement.LAYERS], inputs)
+                excerpt.first_routes = self._excerpter.first_routes(first, inputs)
 
-    def _examine(self, logits: Layers, valid: torch.Tensor | None, scoring: str | None) -> torch.Tensor | None:
-        if isinstance(logits, torch.Tensor):
-            return examine(logits, valid, scoring)
-        device = self._ring.device
-        seen = [
-            rows if rows.device == device else rows.to(device, non_blocking=True) for rows in logits if rows is not None
-        ]
-        if not seen:
-            return None
-        examined = examine(torch.stack(seen), valid, scoring)
-        if len(seen) == len(logits):
-            return examined
-        columns, nothing = iter(examined.unbind(1)), examined.new_zeros(3)
-        return torch.stack([nothing if rows is None else next(columns) for rows in logits], 1)
+    def _count(
+        self, info: SlotInfo, routes: Layers | Counts, recomputed: Counts | None, valid: torch.Tensor | None
+    ) -> Layers | Array | None:
+        """Returns the ids that excerpts are to be taken from."""
+        if recomputed is not None:
+            self._counter.add_counts(recomputed)
+        if isinstance(routes, Counts):
+            self._counter.add_counts(routes)
+            return routes.ids
+        ids = self._counter.whole(routes)
+        if ids is None:
+            info.top_k = self._counter.add_layers(routes, valid)
+            return routes
+        if recomputed is None and is_small(ids, self.identity.model.top_k):
+            info.ids = self._ring.send_ids(ids if valid is None else ids.where(valid[:, None], -1))
+            if info.ids is not None:
+                return info.ids
+        info.top_k = self._counter.add_whole(ids, valid)
+        return ids if ids.shape[2:] == (self.identity.model.top_k,) else routes
+
+    def _examine(self, info: SlotInfo, sample: Sample, logits: Layers, valid: torch.Tensor | None) -> None:
+        real = None if valid is None else valid[sample.rows]
+        rows = examine(logits, real, self.scoring if sample.weight else None, self._ring.device)
+        if rows is not None:
+            info.examined, info.weight = self._ring.arena.copy(rows, torch.float32, urgent=True), sample.weight
+        if tap := self.tap:
+            tap(logits, real)
 
     def _leave_parent(self) -> None:
         # The child has the parent's unpublished counts but not its thread. It starts afresh if it ever runs a step.

@@ -1,19 +1,22 @@
 """Carries counts from the engine's device to the publishing thread without either waiting for the other.
 
 The device holds cumulative counts, and each step queues a copy of them into the next slot of a pinned ring. When the
-ring is full, the newest slot is overwritten: that merges steps and loses no count.
+ring is full, the newest slot is overwritten: that merges steps and loses no count. A small step sends its ids instead,
+and they are counted when the slot is taken. So it must never get a slot that could be overwritten.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 import torch
 
 from moescope.hook.recording import host
 from moescope.hook.recording.arena import Arena
+from moescope.hook.recording.counting import count_on_host
 from moescope.hook.recording.excerpts import Excerpt
 from moescope.hook.recording.progress import Pass
 from moescope.routing.placement import Placement
@@ -36,7 +39,9 @@ class SlotInfo:
     timed: Pass | None = None  # the pass whose time is the step's
     number: int = 0  # of the pass. Ranks in lockstep count alike.
     ended: float = 0.0  # time.monotonic()
-    weight: float | None = None  # that of the sample of logits; None if none was examined
+    ids: Array | None = None  # [L, T, k] in the arena, of a step that the device has not counted
+    examined: Array | None = None  # [L, R] in the arena; see hook.recording.entropy.examine
+    weight: float = 0.0  # of each examined row
     excerpt: Excerpt = field(default_factory=Excerpt)
     arena_used: int = 0
     inputs: int = 0
@@ -55,8 +60,8 @@ class SlotInfo:
             self.scheduled += earlier.scheduled
         if self.cache is not None and earlier.cache is not None:
             self.cache = self.cache + earlier.cache
-        if self.weight is None:
-            self.weight = earlier.weight
+        if self.examined is None:
+            self.examined, self.weight = earlier.examined, earlier.weight
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,14 @@ class Slots:
 
     infos: list[SlotInfo]
     counts: Array  # [S, L, columns] of each step
-    logits: Array  # [S, 3, L] see hook.recording.entropy.examine; stale where an info's weight is None
     inputs: Array  # each info's `inputs` token ids, end to end; -1 is padding
+
+    def by_step(self, values: Array, lengths: dict[int, int]) -> Array:
+        """values [N, T] of ascending steps, each with a length above 0 -> their sums [S, N]"""
+        sums = np.zeros((len(self.infos), len(values)), np.float32)
+        starts = [0, *accumulate(lengths.values())][:-1]
+        sums[list(lengths)] = np.add.reduceat(values, starts, axis=1, dtype=np.float32).T
+        return sums
 
 
 class Ring:
@@ -79,7 +90,6 @@ class Ring:
         self._queued = device.type == "cuda"
         self.arena = Arena(queued=self._queued)
         self._count_slots, self._counts = self._host(torch.int32, layers, columns)
-        self._logit_slots, self._logits = self._host(torch.float32, 3, layers)
         self._input_slots, self._inputs = self._host(torch.int64, INPUT_TOKENS)
         # A stamp copied after the rest tells that a slot is finished. Querying a CUDA event instead would, from
         # another thread, break a graph capture in progress.
@@ -92,18 +102,24 @@ class Ring:
     def __len__(self) -> int:
         return self._head - self._tail
 
-    def push(self, info: SlotInfo, logits: torch.Tensor | None, inputs: torch.Tensor | None) -> None:
-        """Ends a step. logits [3, L]; inputs [at most INPUT_TOKENS]."""
+    def send_ids(self, ids: torch.Tensor) -> Array | None:
+        """For the next slot's `ids`. None if there is no room, and then the device has to count them."""
+        return self.arena.copy(ids, ids.dtype) if self._head - self._tail < self.size - 1 else None
+
+    def push(self, info: SlotInfo, inputs: torch.Tensor | None) -> None:
+        """Ends a step. inputs [at most INPUT_TOKENS]."""
         full = self._head - self._tail == self.size
         slot = (self._head - full) % self.size
         if full:
             info.absorb(self._infos[slot])
-        self._count_slots[slot].copy_(self.counts, self._queued)
-        if logits is not None:
-            self._logit_slots[slot].copy_(logits, self._queued)
+        if info.ids is None:
+            self._count_slots[slot].copy_(self.counts, self._queued)
         if inputs is not None:
             info.inputs = inputs.shape[0]
-            self._input_slots[slot][: info.inputs].copy_(inputs, self._queued)
+            if inputs.is_cpu:
+                self._inputs[slot, : info.inputs] = inputs.numpy()
+            else:
+                self._input_slots[slot][: info.inputs].copy_(inputs, self._queued)
         if self._stamp_values is not None:
             self._pushes += 1
             info.stamp = self._pushes % _STAMPS
@@ -127,18 +143,25 @@ class Ring:
             infos.append(info)
         if not infos:
             return None
-        taken = slice(first, first + len(infos))
-        cumulative = self._counts[taken]
-        counts = np.empty_like(cumulative)
-        # The counters wrap around, and so do these differences.
-        np.subtract(cumulative[0], self._taken, out=counts[0])
-        np.subtract(cumulative[1:], cumulative[:-1], out=counts[1:])
-        self._taken[:] = cumulative[-1]
-        inputs = np.concatenate([ids[: info.inputs] for ids, info in zip(self._inputs[taken], infos, strict=True)])
-        slots = Slots(infos, counts, self._logits[taken].copy(), inputs)
+        inputs = np.concatenate([self._inputs[slot, : info.inputs] for slot, info in enumerate(infos, first)])
+        slots = Slots(infos, self._step_counts(first, infos), inputs)
         self._arena_taken = infos[-1].arena_used
         self._tail += len(infos)
         return slots
+
+    def _step_counts(self, first: int, infos: list[SlotInfo]) -> Array:
+        uncounted = {step: info.ids for step, info in enumerate(infos) if info.ids is not None}
+        counts = (np.zeros if uncounted else np.empty)((len(infos), *self._taken.shape), np.int32)
+        if uncounted:
+            count_on_host(counts, uncounted)
+        before = self._taken
+        for step in range(len(infos)):
+            if step not in uncounted:
+                # The counters wrap around, and so do these differences.
+                np.subtract(self._counts[first + step], before, out=counts[step])
+                before = self._counts[first + step]
+        self._taken[:] = before
+        return counts
 
     def _host(self, dtype: torch.dtype, *shape: int) -> tuple[tuple[torch.Tensor, ...], Array]:
         slots, values = host.buffer(dtype, self.size, *shape, pinned=self._queued)

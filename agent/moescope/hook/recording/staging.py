@@ -22,6 +22,8 @@ from moescope.routing.check_input import MAX_TOKENS
 # tokens keeps an even sample of them, and gives a check only those.
 _LOGITS_BYTES = 32 << 20
 _LEAST_KEPT = 512
+_KEPT_SIZES = 16  # of batches, whose views of the buffers are remembered
+_FINITE_ROWS = 2 * FEW_ROWS  # at most, in a sample that takes no entropy; an even spacing keeps over half of them
 
 
 class Staging:
@@ -55,9 +57,10 @@ class Staging:
         self._logits = torch.zeros(len(model.layers), self._kept, model.experts, dtype=torch.float32, device=device)
         self._without_logits: set[int] = set()
         self._wants_ids = self._wants_logits = replayed
-        # Without graphs, indexing would cost more than the copy, in every layer of every step.
-        self._kept_place = lru_cache(4 * len(model.layers))(self._place)
-        self._kept_logits = lru_cache(4 * len(model.layers))(lambda row, tokens: self._logits[row, :tokens])
+        # Indexing would cost more than the work on what it gives: in every step and, without graphs, in every layer.
+        self._step_ids = lru_cache(_KEPT_SIZES)(lambda tokens: self.ids[:, :tokens])
+        self._kept_place = lru_cache(_KEPT_SIZES * len(model.layers))(self._place)
+        self._kept_logits = lru_cache(_KEPT_SIZES * len(model.layers))(lambda row, tokens: self._logits[row, :tokens])
         self._recomputation = None
         if rules:
             self._recomputation = Recomputation(
@@ -103,13 +106,14 @@ class Staging:
         """
         step = self._recorder.begin(tokens, timed=timed and not checking)
         if step is not None:
-            self.ids[:, :tokens].fill_(-1)
+            self._step_ids(tokens).fill_(-1)
             if self._recomputation:
                 self._recomputation.begin(tokens)
         if not self._replayed:
             self._wants_ids = step is not None
             self._wants_logits = step is not None and (checking or step.sample is not None)
-            self._kept = self._logits.shape[1] if checking else self._rows
+            takes_entropy = step is not None and step.sample is not None and step.sample.weight
+            self._kept = self._logits.shape[1] if checking else self._rows if takes_entropy else _FINITE_ROWS
         return step
 
     def end(
@@ -132,7 +136,7 @@ class Staging:
             return
         logits: Layers | None = None
         if step.sample is not None and padded:
-            most = self._rows if step.sample.weight else 2 * FEW_ROWS  # An even spacing keeps over half of them.
+            most = self._rows if step.sample.weight else _FINITE_ROWS
             every = -(-padded // (kept.step * most))
             logits, rows = self._logits[:, : len(kept) : every], kept[::every]
             if self._without_logits:
@@ -145,7 +149,7 @@ class Staging:
             known["first_ids"] = partial(self._recomputation.with_counted, self.ids[:, :tokens])
             if self._recomputation.is_sampling and (report := self._recorder.reports.recomputed):
                 self._recorder.reports.recomputed = Recomputed(report.layers, time.monotonic())
-        self._recorder.end(step, phase, self.ids[:, :tokens], logits, **known)
+        self._recorder.end(step, phase, self._step_ids(tokens), logits, **known)
 
     def _set_checks_apart(self, checks: Sequence[CheckRows], kept: range, tokens: int, known: dict[str, Any]) -> bool:
         """Hands their rows to the recorder, and takes them out of `known`. False if no other token is left."""
@@ -176,10 +180,10 @@ class Staging:
 
     def _sample(self, row: int, logits: torch.Tensor) -> None:
         tokens, experts = logits.shape
-        if not self._replayed and tokens <= self._kept and experts == self._experts:
-            self._kept_logits(row, tokens).copy_(logits)
-            return
         stride = (tokens + self._kept - 1) // self._kept
+        if not self._replayed and experts == self._experts and tokens:
+            self._kept_logits(row, (tokens + stride - 1) // stride).copy_(logits if stride == 1 else logits[::stride])
+            return
         if torch.compiler.is_compiling():  # A slice with a symbolic stride would fix the batch size.
             picks = torch.arange((tokens + stride - 1) // stride, device=logits.device) * stride
             rows = logits[picks, : self._experts]

@@ -298,7 +298,7 @@ def test_an_error_in_the_hook_stops_recording_and_not_the_model(folder, monkeypa
     model, batch = tiny_model(), left_padded([4])
     with moescope.attach(model, folder.root):
         expected = model(**batch).logits
-        monkeypatch.setattr("moescope.hook.recording.counting.RouteCounter.add", lambda *_: 1 / 0)
+        monkeypatch.setattr("moescope.hook.recording.counting.RouteCounter.whole", lambda *_: 1 / 0)
         assert torch.equal(model(**batch).logits, expected)
         monkeypatch.undo()
         model(**batch)

@@ -33,6 +33,7 @@ from moescope.hook.transforms import in_transform
 from moescope.routing.steps import DECODE, PREFILL, Array
 
 _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+_VIEWED_TOKENS = 512  # A view of a sample keeps all of a layer's logits alive, so in a larger step it is copied.
 _REMEDY = "Their experts are not called with the chosen ids; load the model without fused or MXFP4 expert kernels."
 
 
@@ -43,6 +44,7 @@ class _Routes:
     ids: list[torch.Tensor | None] | None = None
     logits: list[torch.Tensor | None] | None = None
     rows: slice | None = None  # of the logits to keep, if not all
+    copies: bool = False  # of those rows are kept, rather than views
 
 
 class _Thread(threading.local):
@@ -107,6 +109,7 @@ class TransformersHook:
         ids = current.ids = [None] * layers if step or compiling else None
         logits = current.logits = [None] * layers if compiling or (step and step.sample) else None
         current.rows = _part(step.sample.rows, batch[0]) if batch and step and step.sample else None
+        current.copies = not compiling and batch is not None and batch[0] > _VIEWED_TOKENS
         returned = False
         try:
             output, returned = original(module, *args, **kwargs), True
@@ -221,9 +224,8 @@ def _keep_logits(thread: _Thread, row: int, position: int, original: Method) -> 
             logits = outputs[position]
             if logits.ndim != 2:
                 logits = logits.reshape(-1, logits.shape[-1])
-            # Spaced rows are copied, since a view would keep a long prompt's logits alive in every layer.
             rows = thread.routes.rows
-            kept[row] = logits if rows is None else logits[rows] if rows.step == 1 else logits[rows].clone()
+            kept[row] = logits if rows is None else logits[rows].clone() if thread.routes.copies else logits[rows]
         return outputs
 
     return forward

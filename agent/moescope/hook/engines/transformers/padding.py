@@ -6,6 +6,7 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -34,7 +35,9 @@ class Padding(threading.local):
 
 def _known_to_be_all(flags: torch.Tensor, value: bool) -> bool:
     """Whether all flags have this value, where looking is free: on a GPU it would wait for the device."""
-    return flags.is_cpu and not torch.compiler.is_compiling() and flags.count_nonzero().item() == value * flags.numel()
+    if not flags.is_cpu or torch.compiler.is_compiling() or flags.is_floating_point():
+        return False
+    return bool(np.count_nonzero(flags.numpy()) == value * flags.numel())
 
 
 def follow_generation(model: nn.Module, padding: Padding, undo: ExitStack) -> None:
