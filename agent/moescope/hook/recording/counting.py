@@ -103,9 +103,9 @@ class RouteCounter:
         return ids.clamp(-1, self._experts).long().add_(1)
 
 
-def is_small(ids: torch.Tensor, top_k: int) -> bool:
+def is_small(ids: torch.Tensor) -> bool:
     """Whether a step's ids [L, T, k] are best left to `count_on_host`."""
-    return ids.numel() <= _SMALL_STEP and ids.shape[2:] == (top_k,) and ids.dtype in (torch.int32, torch.int64)
+    return ids.numel() <= _SMALL_STEP and ids.dtype in (torch.int32, torch.int64)
 
 
 def count_on_host(counts: Array, ids: dict[int, Array]) -> None:

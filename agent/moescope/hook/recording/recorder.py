@@ -23,13 +23,14 @@ from moescope.exchange.reports import Reports, Unseen
 from moescope.hook.facts import gpu_uuids
 from moescope.hook.override import Method
 from moescope.hook.recording.auditor import Auditor
-from moescope.hook.recording.counting import EXTRA_COLUMNS, Counts, Layers, RouteCounter, is_small
-from moescope.hook.recording.entropy import Sample, Sampler, examine
-from moescope.hook.recording.excerpts import Excerpt, Excerpter, Positions
+from moescope.hook.recording.counting import EXTRA_COLUMNS, Counts, Layers
+from moescope.hook.recording.entropy import Sample, Sampler
+from moescope.hook.recording.excerpts import Positions
+from moescope.hook.recording.packer import Packer
 from moescope.hook.recording.pools import before_each_result
 from moescope.hook.recording.progress import Pass, Passes
 from moescope.hook.recording.publisher import Publisher
-from moescope.hook.recording.ring import INPUT_TOKENS, Ring, SlotInfo
+from moescope.hook.recording.ring import Ring, SlotInfo
 from moescope.hook.recording.sketch import sketch_logits
 from moescope.routing.actions import ROUTER_ACTIONS
 from moescope.routing.audit import RouteLimits
@@ -202,24 +203,26 @@ class Recorder:
         with self.guard, self._lock, _inference_mode():
             info = SlotInfo(phase, scheduled, self.identity.model.top_k, self._placement, cache, step.timed)
             info.number, info.ended = self._entered, time.monotonic()
-            device = self._ring.device
+            info.excerpt.reloads = self._reloads
+            packer, sample, rows = self._packer, step.sample, range(0)
             if valid is not None:
-                valid = valid.to(device, non_blocking=self._cuda)
-            ids = self._count(info, routes, recomputed, valid)
-            if step.sample is not None and logits is not None:
-                self._examine(info, step.sample, logits, valid)
-            rows = range(0)  # of the ids, for the inputs that are kept
-            if inputs is not None and (tokens := inputs.shape[0]):
-                if valid is not None:
-                    inputs = torch.where(valid, inputs.to(device, non_blocking=self._cuda), -1)
-                rows = range(first_row or 0, (first_row or 0) + tokens, -(-tokens // INPUT_TOKENS))
-                if rows.step > 1:
-                    inputs = inputs[:: rows.step]
+                valid = valid.to(self._ring.device, non_blocking=self._cuda)
+            ids = packer.count(info, routes, recomputed, valid)
+            if sample is not None and logits is not None:
+                real = None if valid is None else valid[sample.rows]
+                packer.examine(info, logits, real, sample.weight, self.scoring)
+                if tap := self.tap:
+                    tap(logits, real)
+            if inputs is not None and inputs.shape[0]:
+                inputs, rows = packer.inputs(inputs, valid, first_row or 0)
             with self._optional_audits:
                 if positions is not None:
-                    info.excerpt.positions = self._excerpter.positions(positions, valid)
+                    packer.positions(info, positions, valid)
                 if ids is not None and first_row is not None and not self._is_steered():
-                    self._excerpt_routes(info.excerpt, step, ids, valid, rows, first_ids)
+                    if sample is not None and sample.weight:
+                        packer.audit(info, ids, valid)
+                    if self._first_stage:
+                        packer.feed_table(info, ids, rows, first_ids)
             self._ring.push(info, inputs)
             if len(self._ring) == self._ring.size // 2:
                 self._publisher.wake()
@@ -340,8 +343,7 @@ class Recorder:
     def _allocate(self, device: torch.device) -> None:
         model = self.identity.model
         self._ring = Ring(len(model.layers), (self._slots or model.experts) + EXTRA_COLUMNS, device)
-        self._counter = RouteCounter(self._ring.counts)
-        self._excerpter = Excerpter(self._ring.arena, model.top_k, device)
+        self._packer = Packer(self._ring, model.top_k)
         self._cuda = device.type == "cuda"
         self._publisher.rings = [*(ring for ring in self._publisher.rings if len(ring)), self._ring]
 
@@ -349,52 +351,6 @@ class Recorder:
         """Steering moves routes on purpose, and a cooled-down expert can force a tie, so no route is examined then."""
         report = self.reports.steering
         return report is not None and any(action in ROUTER_ACTIONS for action in report.actions)
-
-    def _excerpt_routes(
-        self,
-        excerpt: Excerpt,
-        step: Step,
-        ids: Layers | Array,
-        valid: torch.Tensor | None,
-        inputs: range,
-        first_ids: Callable[[], torch.Tensor | None] | None,
-    ) -> None:
-        """`inputs` are the rows whose token ids go into the slot."""
-        if step.sample is not None and step.sample.weight:
-            excerpt.routes = self._excerpter.routes(ids, valid)
-        if self._first_stage and inputs and self._excerpter.feeds_table(inputs.stop - inputs.start, len(inputs)):
-            first = ids if first_ids is None else first_ids()
-            if first is not None:
-                excerpt.reloads = self._reloads
-                excerpt.first_routes = self._excerpter.first_routes(first, inputs)
-
-    def _count(
-        self, info: SlotInfo, routes: Layers | Counts, recomputed: Counts | None, valid: torch.Tensor | None
-    ) -> Layers | Array | None:
-        """Returns the ids that excerpts are to be taken from."""
-        if recomputed is not None:
-            self._counter.add_counts(recomputed)
-        if isinstance(routes, Counts):
-            self._counter.add_counts(routes)
-            return routes.ids
-        ids = self._counter.whole(routes)
-        if ids is None:
-            info.top_k = self._counter.add_layers(routes, valid)
-            return routes
-        if recomputed is None and is_small(ids, self.identity.model.top_k):
-            info.ids = self._ring.send_ids(ids if valid is None else ids.where(valid[:, None], -1))
-            if info.ids is not None:
-                return info.ids
-        info.top_k = self._counter.add_whole(ids, valid)
-        return ids if ids.shape[2:] == (self.identity.model.top_k,) else routes
-
-    def _examine(self, info: SlotInfo, sample: Sample, logits: Layers, valid: torch.Tensor | None) -> None:
-        real = None if valid is None else valid[sample.rows]
-        rows = examine(logits, real, self.scoring if sample.weight else None, self._ring.device)
-        if rows is not None:
-            info.examined, info.weight = self._ring.arena.copy(rows, torch.float32, urgent=True), sample.weight
-        if tap := self.tap:
-            tap(logits, real)
 
     def _leave_parent(self) -> None:
         # The child has the parent's unpublished counts but not its thread. It starts afresh if it ever runs a step.

@@ -97,7 +97,7 @@ class TransformersHook:
             return original(module, *args, **kwargs)
         compiling = torch.compiler.is_compiling()
         step = batch = used = None
-        arguments = dict(zip(self._positional, args, strict=False)) | kwargs
+        arguments = dict(zip(self._positional, args, strict=False)) | kwargs if args else kwargs
         try:
             batch = self._batch(arguments)
             if batch is not None and not compiling:
