@@ -26,6 +26,7 @@ PIPELINE = "each of its pipeline stages moves experts by itself"
 _INCOMPLETE = "not every rank has the hook; install one release of moescope and set MOESCOPE_DIR on every node"
 
 _POLL_SECONDS = 0.5
+_RETRY_SECONDS = 60.0  # torch logs a long trace whenever its store cannot be reached.
 _MARGIN_POLLS = 4  # A step is proposed as far ahead as the engine came in so many polls, which lets every rank vote.
 _TRIES = 5  # of one order, each with twice the margin
 
@@ -92,14 +93,12 @@ class Orders:
         self._thread.join(_POLL_SECONDS)
 
     def _run(self) -> None:
-        warned = False
         while not self._closed.wait(_POLL_SECONDS):
             try:
                 self._poll()
             except Exception as error:
-                if not warned:
-                    warned = True
-                    log.warning("moescope: cannot follow the agent's placement for now: %s", error)
+                log.warning("moescope: cannot follow the agent's placement for now: %s", error)
+                self._closed.wait(_RETRY_SECONDS)
 
     def _poll(self) -> None:
         agreement = self._agreement

@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from moescope.exchange.folder import Folder
 from moescope.routing.placement import Placement
 from moescope_rebalance.placement.verdict import balance, copies
 from tests.support.agent import eventually, running_agent
 from tests.support.checks import latest, save, trained_model, users
+from tests.support.control import rebalance
 from tests.support.models import published, tiny_model
-from tests.support.sglang import NEWEST, OLDER, launched
+from tests.support.sglang import RELEASES, free_ports, launched, tiny_checkpoint
 from tests.support.vllm import reference_counts
 
 pytestmark = [pytest.mark.rig, pytest.mark.slow, pytest.mark.timeout(900)]
@@ -128,12 +130,11 @@ def test_a_plan_evens_out_the_gpus_in_few_copies_and_then_steady_traffic_is_left
         assert server.complete(probe)[:2] == (output, pytest.approx(logprobs, abs=1e-4))
 
 
-@pytest.mark.parametrize("release", [NEWEST, OLDER[0]])
-def test_a_plan_goes_in_a_layer_a_step_whatever_sglangs_threshold_and_is_then_checked(tmp_path, folder, release):
+def test_a_plan_goes_in_a_layer_a_step_whatever_sglangs_threshold_and_is_then_checked(tmp_path, folder):
     save(model := trained_model("qwen3_moe"), tmp_path / "model")
     arguments = "--eplb-rebalance-layers-per-chunk", 1, "--eplb-min-rebalancing-utilization-threshold", 0.01
-    arguments += ("--attn-dp-size", 2) if release == NEWEST else ()
-    options = {"folder": folder, "release": release, "tokenizer": True}
+    arguments += "--attn-dp-size", 2
+    options = {"folder": folder, "tokenizer": True}
     with (
         running_agent(folder) as agent,
         launched(tmp_path, tmp_path / "model", *ARGUMENTS, *arguments, **options) as wait,
@@ -148,8 +149,38 @@ def test_a_plan_goes_in_a_layer_a_step_whatever_sglangs_threshold_and_is_then_ch
         assert copies(start, placement(folder)).sum() == answer["moves"] > 0
         assert "says `same`" in answer["job"]["lines"][-1]
         assert traffic.server.complete([5, 6, 7])[:2] == (output, pytest.approx(logprobs, abs=1e-4))
-        if release == NEWEST:  # Both attention groups own tokens, and the fit adds up their steps by number.
-            with users(lambda number: traffic.server.complete([5, number % 100], 20, routed_dp_rank=number % 2)):
-                eventually(lambda: agent.value("moe_imbalance_fit_explained_ratio") is not None)
+        # Both attention groups own tokens, and the fit adds up their steps by number.
+        with users(lambda number: traffic.server.complete([5, number % 100], 20, routed_dp_rank=number % 2)):
+            eventually(lambda: agent.value("moe_imbalance_fit_explained_ratio") is not None)
         traffic.command(folder, "--reset")
         traffic.until(lambda: not any(report.source for report in reports(folder)))
+
+
+def test_a_plan_reaches_a_rank_on_another_node_with_another_folder(tmp_path):
+    model, folders = tiny_checkpoint(tmp_path / "model"), [Folder(tmp_path / node / "exchange") for node in "01"]
+    arguments = *ARGUMENTS, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_ports()}", "--node-rank"
+    with contextlib.ExitStack() as stack:
+        # Every node checks that the first one's ports are free, so on one machine that one has to start last.
+        for node in (1, 0):
+            (home := tmp_path / str(node)).mkdir()
+            wait = stack.enter_context(launched(home, tmp_path / "model", *arguments, node, folder=folders[node]))
+            stack.enter_context(running_agent(folders[node]))
+            eventually(lambda log=home / "sglang.log": "server_args=" in log.read_text(), 500)
+        traffic = Traffic(wait(), model)
+        output, logprobs, _ = traffic.server.complete([5, 6, 7])
+        traffic.send(8)
+        assert "rank 0 of this engine is not here" in rebalance("plan", "--apply", "--dir", folders[1].root).stderr
+        start = placement(folders[1])
+        answer = traffic.command(folders[0], "plan", "--apply", "--fresh", "--force")
+        eventually(lambda: reports(folders[0]) == reports(folders[1]))
+        assert np.array_equal(placement(folders[0]).slots, placement(folders[1]).slots)
+        assert copies(start, placement(folders[1])).sum() == answer["moves"] > 0
+        assert traffic.server.complete([5, 6, 7])[:2] == (output, pytest.approx(logprobs, abs=1e-4))
+
+
+def test_an_older_release_whose_router_would_not_follow_the_experts_is_refused(tmp_path, folder):
+    tiny_checkpoint(tmp_path / "model")
+    options = {"folder": folder, "release": RELEASES[0]}
+    with running_agent(folder), launched(tmp_path, tmp_path / "model", *ARGUMENTS, **options) as wait:
+        wait()
+        eventually(lambda: "--moe-a2a-backend" in rebalance("plan", "--apply", "--dir", folder.root).stderr)

@@ -13,6 +13,10 @@ from moescope.hook.placement.orders import ELASTIC, PIPELINE, Orders, refuse, sh
 from moescope.hook.recording.recorder import Recorder
 
 _REPLICAS = "each of its `--dp-size` replicas has a placement of its own"
+_BLIND_ROUTERS = (
+    "before SGLang 0.5.23, some models' routers follow a moved expert only with an all-to-all backend; "
+    "serve with --moe-a2a-backend, or upgrade"
+)
 _DONE = object()
 
 
@@ -25,6 +29,7 @@ def follow_orders(runner: Any, position: SglangRank, recorder: Recorder) -> None
         seams.call(seams.EXECUTION).moe.elastic_ep_backend and ELASTIC,
         parallel.pp_size > 1 and PIPELINE,
         position.replicas > 1 and _REPLICAS,
+        not seams.FINDS_SLOTS.exists and seams.call(seams.ALL_TO_ALL).is_none() and _BLIND_ROUTERS,
     )
     if why := next(filter(None, refusals), ""):
         refuse(recorder, why)

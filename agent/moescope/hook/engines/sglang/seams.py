@@ -173,6 +173,7 @@ SCATTERS = _seam("layers.moe.utils:is_moe_input_scattered_across_dp_ranks")  # f
 GROUP_SLOT = _seam("layers.dp_attention:dp_slot_in")  # from 0.5.21
 REDUCE_PARTIALS = _seam("layers.moe.topk:rocm_router_reduce_partials")  # from 0.5.22, and only on ROCm
 MEGA_GATE = _seam("environ:Envs.SGLANG_OPT_DEEPGEMM_MEGA_GATE")  # from 0.5.23
+FINDS_SLOTS = _seam("layers.moe.topk:resolve_routing_inputs")  # from 0.5.23; until then each model must see to that
 SHARED_LAYOUT = _seam("configs.shared_experts:SharedExpertsConfig")  # from 0.5.23
 PAGING = (  # from 0.5.23
     _seam(_PAGED, fields="executor store"),
