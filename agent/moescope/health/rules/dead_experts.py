@@ -79,18 +79,24 @@ def _silent(now: View, usual: View, spans: Spans, doubt: float = 1) -> Finding |
     # Sampling alone gives a count this many times its mean as variance, since the reference is a sample too.
     chance = (1 + ratio(now.tally.tokens, usual.tally.tokens)).astype(np.float32)
     from_traffic = raised_to_upper_quartile(_dispersion_of_losses(counts, expected, chance))
-    dispersion = dispersion + settings.contrast / 2 * (from_traffic * caution)[rows]
     repeats = max(quantile(_repeats(counts, expected, chance, varied), 0.5), 1)
-    surprise = np.minimum(np.log1p(dispersion * mean) / dispersion, mean / repeats)
-    # Some of many experts are silent by chance, so the log of the number of ways to pick that many is subtracted.
     layers, experts = counts.shape
-    silent[rows, columns] = unlikely = surprise > MIN_SURPRISE
-    picked = silent.sum(axis=1)
-    penalty = picked * np.log(np.e * experts / np.maximum(picked, 1))
-    strength = (np.bincount(rows[unlikely], surprise[unlikely], layers) - penalty) / needed
-    share = load_on(usual, silent)
+
+    def weighed(caution: Array) -> tuple[Array, Array]:
+        """The evidence of each layer over what it needs, and which silences count."""
+        varying = dispersion + settings.contrast / 2 * (from_traffic * caution)[rows]
+        surprise = np.minimum(np.log1p(varying * mean) / varying, mean / repeats)
+        unlikely = surprise > MIN_SURPRISE
+        # Some of many experts are silent by chance, so the log of the number of ways to pick that many is subtracted.
+        picked = np.bincount(rows, unlikely, layers)
+        penalty = picked * np.log(np.e * experts / np.maximum(picked, 1))
+        evidence = np.bincount(rows, surprise * unlikely, layers) - penalty
+        return evidence / (doubt * settings.dead_evidence * caution), unlikely
+
+    strength, silent[rows, columns] = weighed(caution)
+    picked, share = silent.sum(axis=1), load_on(usual, silent)
     ordinary = (picked > 1) & (share > ORDINARY_LOAD) & (share < ORDINARY_RATE * picked / experts)
-    strength *= np.where(ordinary, 1, caution**2)
+    strength = np.where(ordinary, strength, weighed(np.ones(layers))[0])
     return Finding(
         (strength > 1) & ~explained_by_input(now, usual, strength, settings),
         share,
