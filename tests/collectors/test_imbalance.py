@@ -58,7 +58,9 @@ def serve(folder, *, route_seconds=ROUTE_SECONDS, noise=0.03, skew=0.6, owners=1
     return figures, matrix(experts) / 1e9, lost, counts.mean(axis=0)
 
 
-@pytest.mark.parametrize(("owners", "skew", "noise"), [(1, 0.6, 0.02), (2, 0.3, 0.01), (2, 1.0, 0.03)])
+@pytest.mark.parametrize(
+    ("owners", "skew", "noise"), [(1, 0.6, 0.02), (2, 0.3, 0.01), pytest.param(2, 1.0, 0.03, marks=pytest.mark.slow)]
+)
 def test_the_fit_recovers_the_lost_share_and_each_experts_time_within_a_tenth(folder, owners, skew, noise):
     figures, experts, lost, routes = serve(folder, owners=owners, skew=skew, noise=noise)
     assert figures["moe_imbalance_lost_ratio"] == pytest.approx(lost, rel=0.1)
@@ -66,13 +68,13 @@ def test_the_fit_recovers_the_lost_share_and_each_experts_time_within_a_tenth(fo
     assert experts == pytest.approx(routes * ROUTE_SECONDS, rel=0.1)
 
 
-@pytest.mark.parametrize("poor", [{"route_seconds": 0}, {"noise": 0.3}])
+@pytest.mark.parametrize("poor", [{"route_seconds": 0, "steps": 500}, {"noise": 0.3, "steps": 500}])
 def test_a_poor_fit_gives_only_its_quality(folder, poor):
     figures, experts, _, _ = serve(folder, **poor)
     assert figures.pop("moe_imbalance_fit_explained_ratio") < 0.05 < figures.pop("moe_imbalance_fit_error_ratio", 1)
     assert not figures and not experts.size
 
 
-@pytest.mark.parametrize("unknown", [{"steps": 40}, {"owners": 2, "offset": 1}])
+@pytest.mark.parametrize("unknown", [{"steps": 40}, {"owners": 2, "offset": 1, "steps": 500}])
 def test_there_is_no_fit_of_few_steps_or_of_ranks_that_number_their_steps_differently(folder, unknown):
     assert serve(folder, **unknown)[0] == {}
