@@ -37,7 +37,7 @@ class Arena:
             return None
         self.used, at = start + size + -size % _ALIGNMENT, start % _BYTES
         place: Array = np.ndarray(values.shape, _TYPES[dtype], self._array, at)
-        if values.is_cpu:
+        if values.is_cpu and not self._queued:
             place[...] = values.numpy()  # NumPy's calls cost a third of torch's.
         else:
             self._tensors[dtype][at // width : at // width + count].view(values.shape).copy_(values, self._queued)
