@@ -52,11 +52,19 @@ class Decoder:
                 weights = steering.reweigh(row, weights, ids, logits, biased)
             if staging:
                 staging.write(row, ids, logits)
-            opening, values = (self._experts[0][ids] @ states[:, None, :, None]).chunk(2, 2)
-            mixed = (self._experts[1][ids] @ (silu(opening) * values))[..., 0] * weights[..., None]
-            states = states + mixed.sum(1)
+            states = states + self._mixed(states, weights, ids)
             chosen.append(ids)
         return states, chosen
+
+    def _mixed(self, states, weights, ids):
+        """Either way reads about as many weights as an engine's kernel does, and that decides a decode step's time."""
+        first, second = self._experts
+        if ids.numel() < self.model.experts:
+            opening, values = (first[ids] @ states[:, None, :, None]).chunk(2, 2)
+            return ((second[ids] @ (silu(opening) * values))[..., 0] * weights[..., None]).sum(1)
+        gates = weights.new_zeros(len(states), self.model.experts).scatter(1, ids, weights)
+        opening, values = linear(states, first.flatten(0, 1)).unflatten(1, first.shape[:2]).chunk(2, 2)
+        return ((silu(opening) * values * gates[..., None]).transpose(0, 1) @ second.mT).sum(0)
 
 
 def capture(function, example):

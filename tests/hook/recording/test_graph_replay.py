@@ -13,7 +13,7 @@ from tests.support.graphs import Decoder, capture, facts, recorded_step, staged
 from tests.support.models import published
 
 MODEL = facts()
-SIZES = (1, 8, 32)  # of the graphs; a batch is padded to the next
+SIZES = (1, 8, 32, 1024)  # of the graphs; a batch is padded to the next, and the last is counted on the device
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -23,7 +23,7 @@ def device(request):
 
 @pytest.fixture
 def hook(folder, device):
-    recorder, staging = staged(folder, MODEL, device)
+    recorder, staging = staged(folder, MODEL, device, max(SIZES))
     yield recorder, staging
     recorder.close()
 
@@ -48,7 +48,7 @@ def test_counts_are_exact_under_replay_with_padding_and_no_sync(folder, device, 
     decoder = Decoder(MODEL, device)
     graphs = {size: capture(partial(decoder, staging=staging), states(size, device)) for size in SIZES}
     batches = []
-    for seed, tokens in enumerate([1, 5, 32, 8, 2, 17, 1] * 50):  # More steps than the ring has slots.
+    for seed, tokens in enumerate([1, 5, 32, 8, 2, 17, 1] * 50 + [1000, 3, 700]):  # More steps than the ring has slots.
         size = min(size for size in SIZES if size >= tokens)
         batches.append((tokens, states(size, device, seed), torch.arange(tokens).to(device)))
 
