@@ -25,8 +25,8 @@ LAYERS, TOP_K, ROUNDS = 24, 8, 7
 BEATS = 4  # heartbeats in a round
 # Batch, length, experts, steps between two heartbeats (1 s), and the share of the faster peer's time to stay under.
 CASES = (
-    (1, 1, 32, 48, 1 / 2),
-    (64, 1, 256, 48, 1 / 4),
+    (1, 1, 32, 48, 1 / 5),
+    (64, 1, 256, 48, 1 / 8),
     (8, 512, 256, 8, 1 / 20),
     (8, 1, 64, 48, None),
     (3, 300, 128, 16, None),
