@@ -14,6 +14,7 @@ from moescope.routing.steps import Array
 from moescope.settings.conditions import ConditionSettings
 
 MIN_LOSS = 0.15  # of spread. A layer that digits have narrowed to 0.1 can halve that by chance.
+SHORT_SPAN_POWER = 0.25  # A quarter of the window must lose 1.4 times as much.
 
 
 def find(spans: Spans) -> Iterator[Finding | None]:
@@ -29,7 +30,9 @@ def _narrowed(now: View, usual: View, settings: ConditionSettings) -> Finding | 
     lost = 1 - ratio(now.spread, usual.spread)
     if not (lost > settings.imbalance_loss).any():
         return None
-    alone = lost > settings.imbalance_loss + settings.contrast * quantile(np.abs(lost), 0.75)
+    # One request can narrow one layer by itself, so a span shorter than the window must show a larger loss.
+    shortness = np.fmax(ratio(settings.window_tokens, now.tally.tokens), 1) ** SHORT_SPAN_POWER
+    alone = lost > settings.imbalance_loss * shortness + settings.contrast * quantile(np.abs(lost), 0.75)
     # Varied nonsense, such as Base64, narrows all layers too, but not halfway from the limit to a collapse.
     most = quantile(lost, 0.5) > (1 + settings.imbalance_loss) / 2
     varied = most & (now.variety >= USUAL_VARIETY * usual.variety) & (lost > settings.imbalance_loss)
