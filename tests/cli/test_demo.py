@@ -2,8 +2,10 @@ import subprocess
 
 import pytest
 
+from moescope.api.check import FAILING
 from moescope.exchange.presence import TOKEN, read_notice
-from tests.support.agent import MOESCOPE, process
+from tests.support.agent import MOESCOPE, eventually, process, running_agent
+from tests.support.checks import save, trained_model
 
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net"]
 
@@ -15,3 +17,24 @@ def test_a_demo_that_others_can_reach_keeps_its_token_out_of_the_log(folder):
     with process(command, stdout=subprocess.PIPE, text=True) as demo:
         said = "".join(demo.stdout.readline() for _ in range(3))
         assert str(folder.agent / TOKEN) in said and read_notice(folder, TOKEN) not in said
+
+
+@pytest.mark.slow
+def test_a_fault_in_a_real_model_is_found_by_a_check_and_healed(folder, tmp_path):
+    save(trained_model(), tmp_path / "model")
+    (tmp_path / "model" / "chat_template.jinja").write_text("{% for own in messages %}{{ own.content }}{% endfor %}")
+    with running_agent(folder, "--model", tmp_path / "model", command="demo", stdout=subprocess.DEVNULL) as agent:
+
+        def checked(verdict):
+            if agent.process.poll() is not None:
+                pytest.fail("the demo has ended")
+            engines = agent.get("/api/v1/status").json()["engines"]
+            return (
+                engines and (check := engines[0]["check"]) and check["worst"]["verdict"] in verdict and check["worst"]
+            )
+
+        eventually(lambda: checked(["same"]), 180)
+        agent.write("PUT", "/api/v1/demo", {"injected": True, "kind": "collapse"})
+        assert eventually(lambda: checked(FAILING))["layer"] == 2
+        agent.write("PUT", "/api/v1/demo", {"injected": False})
+        eventually(lambda: checked(["same"]))

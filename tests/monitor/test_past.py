@@ -1,5 +1,6 @@
 """What the agent keeps of the past, on a clock that the tests move."""
 
+import base64
 import time
 from dataclasses import replace
 
@@ -63,6 +64,16 @@ def test_a_restart_on_another_checkpoint_keeps_the_timeline_and_the_load_before_
     assert [event.text.split()[2].rstrip(".") for event in timeline.events] == ["began", "restarted", "changed"]
     assert [(episode.name, episode.ended is not None) for episode in timeline.episodes] == [("gone", True)]
     assert np.array(past.heatmap_at(monitor.find(), before).counts) == pytest.approx(counts, abs=1)
+
+
+def test_a_layers_shares_are_given_as_numbers_or_as_bytes(monitor, folder):
+    published(folder, identity())
+    monitor.tick(now := time.monotonic())
+    engine = monitor.find()
+    plain, small = (past.trends(engine.history.points(hour=True), (0, 1), 1, now, packed=own) for own in (False, True))
+    true = pytest.approx(shares(engine.window.counts)[1], rel=0.03)
+    assert plain.shares[0] == true
+    assert [small.levels[byte] for byte in base64.b64decode(small.packed[0])] == true
 
 
 def test_a_stall_of_the_agent_is_an_event_and_no_point_stands_for_it(monitor, folder):

@@ -69,6 +69,10 @@ def test_a_fault_is_marked_and_shown_in_time_and_nothing_is_hidden(browser, repo
         expect(page.locator("#spread strong")).to_have_text(re.compile(r"^0\.[6-9]"))
         page.locator("#spread .plot").press("ArrowRight")
         expect(page.locator("#spread .plot")).to_contain_text("at token 256")
+        press(page, "#course")
+        expect(page.locator("#course-readout")).to_contain_text(
+            re.compile(r"At token [56],.*expert [78] had about 0.0%")
+        )
 
         for heading in ("Worth it", "Change of ELBI", "Change, points", "Overflow, modelled", "Misses, cold"):
             assert page.locator(f"td[data-label='{heading}']").first.is_visible()

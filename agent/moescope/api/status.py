@@ -113,6 +113,9 @@ class RecentTrends:
     shares: list[Series | None] | None  # [points, E], if one layer was asked for
     seconds: list[float] = field(default_factory=list)  # before its age, that each point stands for
     time: float | None = None  # Unix, from which the ages count
+    # In place of `shares`, if that was asked for: each point's in base64, one byte an expert, which indexes `levels`.
+    packed: list[str | None] | None = None
+    levels: list[float] | None = None
 
 
 @dataclass

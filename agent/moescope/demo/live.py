@@ -26,7 +26,8 @@ def play(name: str, control: ControlLoop, fault: Fault, stop: threading.Event) -
     from moescope.hook.engines.transformers.layers import find_layers
     from moescope.offline.check import run_check
 
-    stack, prompts = find_layers(model), read_prompts(PROMPTS)
+    stack = find_layers(model)
+    prompts = [ids for prompt in read_prompts(PROMPTS) if (ids := encode(tokenizer, prompt, _PROMPT_TOKENS))]
 
     def check(kind: Kind | None) -> Check:
         with damaged(stack, kind):
@@ -35,7 +36,7 @@ def play(name: str, control: ControlLoop, fault: Fault, stop: threading.Event) -
     checks = DemoChecks(control, check)
     with moescope.attach(model, control.monitor.folder.root) as handle, torch.no_grad():
         for prompt in itertools.takewhile(lambda _: not stop.is_set(), itertools.cycle(prompts)):
-            ids = torch.tensor([encode(tokenizer, prompt, _PROMPT_TOKENS)], device=model.device)
+            ids = torch.tensor([prompt], device=model.device)
             kind = fault.current
             handle.hook.recorder.reports.note = note(kind, stack.model)
             with damaged(stack, kind):

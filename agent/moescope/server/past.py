@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import time
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from moescope.errors import MoescopeError
 from moescope.monitor.engine import Engine
 from moescope.monitor.status import is_finished_replay
 from moescope.monitor.timeline import KEPT, Timeline
-from moescope.monitor.window import TRENDS, Point, unpacked_shares
+from moescope.monitor.window import SHARE_LEVELS, TRENDS, Point, unpacked_shares
 from moescope.routing.measures import Measures, ratio, shares
 from moescope.routing.steps import Array
 from moescope.routing.tally import Tally
@@ -53,21 +54,22 @@ def baseline_shares(engine: Engine) -> list[Series] | None:
     return rounded(shares(engine.health.baseline.tally.counts), _BASELINE_DIGITS) if engine.health.judge.ready else None
 
 
-def trends(kept: list[Point], layers: tuple[int, ...], layer: int | None, now: float) -> RecentTrends:
+def trends(kept: list[Point], layers: tuple[int, ...], layer: int | None, now: float, *, packed: bool) -> RecentTrends:
     """The mean of layers, or one `layer` with its experts' shares. It needs no lock."""
-    values, of_experts = np.array([point.trends for point in kept]).reshape(-1, len(TRENDS), len(layers)), None
-    if layer is None:
-        values = ratio(np.nansum(values, axis=2), np.isfinite(values).sum(axis=2))
-    elif layer in layers:
-        row = layers.index(layer)
-        values = values[:, :, row]
-        packed = (None if point.shares is None else point.shares[row] for point in kept)
-        of_experts = [rounded(unpacked_shares(own), 5) if own is not None and own.any() else None for own in packed]
-    else:
+    if layer is not None and layer not in layers:
         raise MoescopeError(f"layer {layer} is not one of the model's routed layers")
+    rows = slice(None) if layer is None else [layers.index(layer)]
+    values = np.array([point.trends for point in kept]).reshape(-1, len(TRENDS), len(layers))[:, :, rows]
+    means = dict(zip(TRENDS, rounded(ratio(np.nansum(values, axis=2), np.isfinite(values).sum(axis=2)).T), strict=True))
     ages, seconds = [round(now - point.at, 2) for point in kept], [round(point.seconds, 2) for point in kept]
-    named = dict(zip(TRENDS, rounded(values.T), strict=True))
-    return RecentTrends(ages, named, of_experts, seconds, now + _unix_offset())
+    answer = RecentTrends(ages, means, None, seconds, now + _unix_offset())
+    if layer is None:
+        return answer
+    of_layer = [_shares_in(point, layers.index(layer)) for point in kept]
+    if packed:
+        encoded = [None if own is None else base64.b64encode(own.tobytes()).decode() for own in of_layer]
+        return replace(answer, packed=encoded, levels=SHARE_LEVELS.tolist())
+    return replace(answer, shares=[None if own is None else rounded(unpacked_shares(own), 5) for own in of_layer])
 
 
 def timeline(own: Timeline, journal: list[JournalEntry]) -> EngineTimeline:
@@ -88,6 +90,10 @@ def _heatmap(engine: Engine, over: Over, tally: Tally) -> Heatmap:
     counts = tally.counts if tally.counts.dtype.kind != "f" else np.rint(tally.counts).astype(np.int64)
     by_layer = {name: rounded(values) for name, values in measures.items() if np.isfinite(values).any()}
     return Heatmap(engine.model.layers, counts.tolist(), over, float(tally.tokens.max()), by_layer=by_layer)
+
+
+def _shares_in(point: Point, row: int) -> Array | None:
+    return point.shares[row] if point.shares is not None and point.shares[row].any() else None
 
 
 def _action(entry: JournalEntry) -> str:

@@ -89,6 +89,7 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
         engine: str | None = None,
         layer: int | None = None,
         span: Literal["recent", "hour"] = "recent",
+        packed: bool = False,
     ) -> Response:
         """The last two minutes or hour of the trends: the mean of layers, or one `layer` with its experts' shares."""
         with monitor.lock:
@@ -98,7 +99,7 @@ def router(agent: Agent, fault: Fault | None) -> APIRouter:
                 found.now,
                 found.model.layers,
             )
-        return json_response(past.trends(points, layers, layer, now))
+        return json_response(past.trends(points, layers, layer, now, packed=packed))
 
     @routes.get("/timeline", response_model=EngineTimeline)
     def timeline(model: str | None = None, engine: str | None = None) -> Response:

@@ -46,19 +46,25 @@ export function surface(canvas) {
 export function paint(pen, box, levels, columns, { colour, weight }) {
   const rows = levels.length / columns, fitted = (cells, size) => Math.max(1, Math.min(cells, Math.floor(size * devicePixelRatio)));
   const width = fitted(columns, box.width), height = fitted(rows, box.height);
-  let shown = levels;
-  if (width * height < levels.length) {
-    shown = new Float32Array(width * height).fill(NaN);
-    levels.forEach((level, at) => {
-      const pixel = Math.floor((Math.floor(at / columns) * height) / rows) * width + Math.floor(((at % columns) * width) / columns);
-      if (Number.isNaN(shown[pixel]) || weight(level) > weight(shown[pixel])) shown[pixel] = level;
-    });
-  }
+  const shown = width * height < levels.length ? pooled(levels, columns, width, height, weight) : levels;
   const image = new ImageData(width, height), pixels = new Uint32Array(image.data.buffer);
   for (let at = 0; at < pixels.length; at++) pixels[at] = colour(shown[at]);
   const small = new OffscreenCanvas(width, height);
   small.getContext("2d").putImageData(image, 0, 0);
   pen.drawImage(small, box.x, box.y, box.width, box.height);
+}
+
+function pooled(levels, columns, width, height, weight) {
+  const rows = levels.length / columns, shown = new Float32Array(width * height).fill(NaN);
+  const xs = Int32Array.from({ length: columns }, (_, column) => (column * width) / columns);
+  for (let row = 0; row < rows; row++) {
+    const start = Math.floor((row * height) / rows) * width;
+    for (let column = 0; column < columns; column++) {
+      const level = levels[row * columns + column], present = shown[start + xs[column]];
+      if (Number.isNaN(present) || weight(level) > weight(present)) shown[start + xs[column]] = level;
+    }
+  }
+  return shown;
 }
 
 // The index under an offset, or null.

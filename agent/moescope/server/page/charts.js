@@ -44,7 +44,7 @@ function draw(container, chart) {
 }
 
 function create(container, chart, size) {
-  const { bars, whole, about } = chart.spec, accent = () => theme("accent");
+  const { bars, whole } = chart.spec, accent = () => theme("accent");
   const axis = (text, own) => ({
     font: FONT, stroke: () => theme("muted"), ticks: { show: false }, gap: 4,
     grid: { stroke: () => theme("line"), width: 1 }, values: (_, splits) => splits.map(chart.spec[text]), ...own,
@@ -65,7 +65,7 @@ function create(container, chart, size) {
     hooks: { drawClear: [(own) => drawBands(own, chart.spec.bands ?? [])], setCursor: [(own) => readOut(chart, own.cursor.idx)] },
   }, [[], []], container);
   container.append(chart.readout);
-  Object.assign(container, { tabIndex: 0, role: "group", ariaLabel: `Chart. ${about}`, onkeydown: (event) => step(made, event) });
+  Object.assign(container, { tabIndex: 0, role: "group", ariaLabel: "Chart. The arrow keys read its points.", onkeydown: (event) => step(made, event) });
   container.onblur = () => made.setCursor(NOWHERE);
   return made;
 }

@@ -3,8 +3,8 @@
 import { choose, link } from "./address.js";
 import { indexAt, paint, surface, ticks } from "./canvas.js";
 import { $, element, fill, pill } from "./dom.js";
-import { plotPast, pointAt } from "./past.js";
-import { levelsOf, scaleFor, total } from "./scales.js";
+import { plotPast, pointAt, shareAt } from "./past.js";
+import { scaleFor, total } from "./scales.js";
 import { percent, times } from "./text.js";
 
 const RANKED = 4, RANKED_OF_ALL = 12;
@@ -32,7 +32,7 @@ export function drawDetail(latest) {
   if (expert == null) return;
   fill($("expert-title"), `Expert ${expert} over time`);
   const about = `Its share of the layer's routes. An even share is ${percent(1 / experts)}.`;
-  const shares = past.shares.map((own) => own?.[expert] ?? null);
+  const shares = past.shares.map((_, point) => shareAt(past, point, expert));
   plotPast($("expert-share"), view, shares, { about, yText: percent, floor: 0, least: 1 / experts });
 }
 
@@ -61,9 +61,9 @@ function drawCourse({ past, axis, experts, expert }) {
   const { pen, width, height, label, outline } = surface(canvas);
   box = { x: LEFT, y: 4, width: width - LEFT - 2, height: height - 4 - AXIS_HEIGHT };
   pointsShown = Array.from({ length: MOMENTS }, (_, column) => pointAt(past, momentOf(column)));
-  const byPoint = levelsOf(past.shares, experts), levels = new Float32Array(experts * MOMENTS);
+  const byByte = past.levels.map((share) => Math.log2(share * experts)), levels = new Float32Array(experts * MOMENTS).fill(NaN);
   pointsShown.forEach((point, column) => {
-    for (let at = 0; at < experts; at++) levels[at * MOMENTS + column] = point < 0 ? NaN : byPoint[point * experts + at];
+    past.shares[point]?.forEach((byte, at) => (levels[at * MOMENTS + column] = byByte[byte]));
   });
   paint(pen, box, levels, MOMENTS, scaleFor(levels, false));
   const middle = (at) => box.y + ((at + 0.5) / experts) * box.height, half = Math.max(3, box.height / experts / 2);
@@ -76,8 +76,8 @@ function drawCourse({ past, axis, experts, expert }) {
 function readCourse({ offsetX, offsetY }) {
   const expert = indexAt(offsetY - box.y, box.height, view.experts), column = indexAt(offsetX - box.x, box.width, MOMENTS);
   if (expert == null || column == null) return fill($("course-readout"), HINT);
-  const point = pointsShown[column], share = view.past.shares[point]?.[expert];
-  const reading = point < 0 ? "nothing was recorded" : share == null ? "no traffic" : `expert ${expert} had ${percent(share)}`;
+  const point = pointsShown[column], share = shareAt(view.past, point, expert);
+  const reading = point < 0 ? "nothing was recorded" : share == null ? "no traffic" : `expert ${expert} had about ${percent(share)}`;
   fill($("course-readout"), `At ${view.axis.text(momentOf(column))}, ${reading}.`);
 }
 

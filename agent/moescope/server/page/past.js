@@ -4,6 +4,15 @@ import { plot } from "./charts.js";
 
 const SLACK = 0.05; // of a span: the ends are rounded.
 
+export function bytesOf(base64) {
+  const text = atob(base64), bytes = new Uint8Array(text.length);
+  for (let at = 0; at < bytes.length; at++) bytes[at] = text.charCodeAt(at);
+  return bytes;
+}
+
+// Null without traffic.
+export const shareAt = ({ shares, levels }, point, expert) => levels[shares[point]?.[expert]] ?? null;
+
 // The index of the point that holds a moment, or -1.
 export function pointAt({ ends, spans }, moment) {
   const at = ends.findIndex((end) => end >= moment);

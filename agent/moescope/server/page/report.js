@@ -4,7 +4,8 @@ import { chosen, link, onChoice } from "./address.js";
 import { plot } from "./charts.js";
 import { $, element, fill, muted, pill, prose, table } from "./dom.js";
 import { card, conditionCard, marksOf, showHealth, showNotes } from "./findings.js";
-import { pointAt } from "./past.js";
+import { bytesOf, pointAt } from "./past.js";
+import { total } from "./scales.js";
 import { percent, whole } from "./text.js";
 import { drawScene } from "./viewer.js";
 
@@ -13,24 +14,29 @@ const HALF_WIDE_COLUMNS = 5;
 
 const report = JSON.parse($("report").textContent), { layers, experts, conditions, course } = report;
 const marks = marksOf(conditions), middle = ([began, ended]) => Math.round((began + ended) / 2);
-const packed = course && Uint8Array.from(atob(course.shares), (byte) => byte.charCodeAt(0));
+const packed = course && bytesOf(course.shares);
 
-// Of one layer in one slice of the trace, or null if it had no routes.
-function sharesAt(slice, row) {
+function bytesAt(slice, row) {
   const first = (slice * layers.length + row) * experts;
-  const levels = Array.from(packed.subarray(first, first + experts), (byte) => course.levels[byte]);
-  const sum = levels.reduce((sofar, level) => sofar + level);
-  return sum ? levels.map((level) => level / sum) : null;
+  return packed.subarray(first, first + experts);
 }
 
+function countsAt(slice, row) {
+  const shares = Array.from(bytesAt(slice, row), (byte) => course.levels[byte]), sum = total(shares);
+  return shares.map((share) => share && Math.round((share / sum) * course.routes[slice][row]));
+}
+
+const mapped = (source, pick) => Object.fromEntries(Object.entries(source).map(([name, own]) => [name, pick(own)]));
+
 function pastOf(layer) {
-  const row = layers.indexOf(layer), of = (source, pick) => Object.fromEntries(Object.entries(source).map(([name, own]) => [name, pick(own)]));
+  const row = layers.indexOf(layer);
   return {
     layer: layers[row] ?? null,
     ends: course.ends,
     spans: course.ends.map((end, at) => end - (course.ends[at - 1] ?? 0)),
-    trends: row < 0 ? course.means : of(course.trends, (slices) => slices.map((own) => own[row])),
-    shares: row < 0 ? null : course.ends.map((_, slice) => sharesAt(slice, row)),
+    trends: row < 0 ? course.means : mapped(course.trends, (slices) => slices.map((own) => own[row])),
+    shares: row < 0 ? null : course.routes.map((routes, slice) => (routes[row] ? bytesAt(slice, row) : null)),
+    levels: course.levels,
     about: "Slice by slice, through the file's tokens.",
   };
 }
@@ -40,12 +46,12 @@ function loadAt(past, at) {
   if (slice < 0) return { counts, baseline, caption: "The whole file." };
   const tokens = `tokens ${whole(past.ends[slice] - past.spans[slice])} to ${whole(past.ends[slice])}`;
   return {
-    counts: layers.map((_, row) => sharesAt(slice, row)?.map((share) => Math.round(share * course.routes[slice][row])) ?? Array(experts).fill(0)),
+    counts: layers.map((_, row) => countsAt(slice, row)),
     baseline,
     approximate: true,
     caption: `Only ${tokens}.`,
     basis: `in ${tokens}`,
-    byLayer: Object.fromEntries(Object.entries(course.trends).map(([name, slices]) => [name, slices[slice]])),
+    byLayer: mapped(course.trends, (slices) => slices[slice]),
   };
 }
 

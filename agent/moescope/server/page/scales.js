@@ -28,7 +28,7 @@ export const total = (row) => row.reduce((sum, routes) => sum + routes, 0);
 export function levelsOf(rows, columns, usual = null) {
   const levels = new Float32Array(rows.length * columns).fill(NaN);
   rows.forEach((row, at) => {
-    const routes = row ? total(row) : 0, shares = usual?.[at];
+    const routes = total(row), shares = usual?.[at];
     if (!routes || (usual && shares[0] == null)) return;
     for (let column = 0; column < columns; column++) {
       const own = row[column];
@@ -43,7 +43,7 @@ export function levelsOf(rows, columns, usual = null) {
 export function scaleFor(levels, isChange) {
   const below = isChange ? CHANGE_OCTAVES : LOAD_OCTAVES, middle = (SHADES - 1) / 2;
   let above = below;
-  for (const level of levels) if (level > above) above = Math.ceil(level);
+  for (let at = 0; at < levels.length; at++) if (levels[at] > above) above = Math.ceil(levels[at]);
   const shades = isChange ? (isDark() ? DARK_CHANGE : LIGHT_CHANGE) : LOAD;
   const colour = (level) => {
     if (level > -Infinity) return shades[Math.round(middle * (1 + Math.max(-1, level / (level > 0 ? above : below))))];

@@ -5,6 +5,7 @@ import { $, element, fill, pill, prose } from "./dom.js";
 import { capitalised, numbers, words } from "./text.js";
 
 const EVENT_LANES = { engine: "Restarts", action: "Actions", agent: "Agent" };
+const ALWAYS_LISTED = 20; // The latest are listed even if they are older than the axis.
 const STOPS = 120; // of the slider; the last is no moment, but the present or the whole file
 
 const slider = Object.assign($("moment"), { min: 0, max: STOPS });
@@ -33,16 +34,21 @@ export function drawTimeline(view) {
   slider.value = at == null ? STOPS : Math.min(STOPS - 1, Math.round(STOPS * fraction(at)));
   slider.ariaValueText = at == null ? axis.whole : axis.text(at);
 
-  const listed = [...episodes.map((own) => [own.began, episodeItem(own)]), ...events.map((own) => [own.time, eventItem(own)])];
-  fill($("happenings"), listed.sort(([one], [other]) => other - one).map(([, item]) => item));
+  const listed = [...episodes, ...events].sort((one, other) => (other.began ?? other.time) - (one.began ?? one.time))
+    .filter((own, place) => place < ALWAYS_LISTED || (own.time ?? own.ended ?? axis.to) >= axis.from);
+  fill($("happenings"), listed.map((own) => (own.kind ? eventItem(own) : episodeItem(own))));
   $("happenings").hidden = !listed.length;
 }
 
-function episodeItem({ name, severity, began, ended, layers, summary }) {
+// A link to the middle of an episode, or to the present while it goes on.
+export const episodeLink = ({ began, ended, layers }, text) =>
+  link({ at: ended == null ? null : Math.round((began + ended) / 2), layer: layers[0], expert: null }, text, "map");
+
+function episodeItem(episode) {
+  const { name, severity, began, ended, layers, summary } = episode;
   const when = `${axis.tick(began)} ${ended == null ? "and going on" : `to ${axis.tick(ended)}`}`;
-  const middle = { at: ended == null ? null : Math.round((began + ended) / 2), layer: layers[0], expert: null };
   const said = summary ? prose(summary) : layers.length ? `In ${numbers("layer", layers)}.` : null;
-  return element("li", {}, link(middle, when, "map"), " ", pill(severity, words(name)), " ", said);
+  return element("li", {}, episodeLink(episode, when), " ", pill(severity, words(name)), " ", said);
 }
 
 const eventItem = ({ time, text }) => element("li", {}, element("span", { className: "muted" }, axis.tick(time)), " ", prose(text));

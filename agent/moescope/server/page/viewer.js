@@ -7,7 +7,7 @@
 //   hasBaseline, show        whether the change can be shown, and what is shown unless the reader chooses
 //   figures                  `byLayer`, and their `basis` in words
 //   axis                     `from` and `to`, in seconds or tokens, and how to write them; null without an order
-//   past                     `ends`, `spans`, `trends`, and the experts' `shares` of its `layer`
+//   past                     `ends`, `spans`, `trends`, and the experts' `shares` of its `layer`, as indices of `levels`
 //   episodes, events         on that axis
 
 import { chosen, link, switches } from "./address.js";

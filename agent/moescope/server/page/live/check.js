@@ -29,7 +29,8 @@ export function drawCheck(check, now) {
   if ($("check-errors").hidden) return;
   const { layers, errors, layer, verdict } = worst;
   plot($("check-errors"), {
-    xs: layers.slice(0, errors.length), ys: errors, bars: true, least: LEAST_ERROR, height: 120, about: ABOUT,
+    xs: layers.slice(0, errors.length), ys: errors, bars: true, least: LEAST_ERROR, height: 120,
+    about: `${ABOUT}${layer == null ? "" : " The blamed layer is shaded."}`,
     range: [layers[0] - 0.5, layers.at(-1) + 0.5],
     bands: layer == null ? [] : [[layer - 0.5, layer + 0.5, TONES[verdict]]],
     xText: String, yText: percent, describe: (x, y) => `Layer ${x}: an error of ${percent(y)}`,

@@ -34,8 +34,8 @@ function rowsOf({ cards, unreachable }) {
     if (!engines.length) return [{ status: "no_engine", place }];
     // An engine that has ended does not speak for the one that replaced it.
     return (running.length ? running : engines.slice(0, 1)).map(({ model, engine, status, conditions, check, tokens_per_second }) => {
-      const name = element("a", { href: `http://${address(url)}/#${query({ model, engine })}` }, `${model} on ${engine}`);
-      return { status, name, place, found: conditions.map(words).join(", "), check, rate: tokens_per_second };
+      const href = `http://${address(url)}/#${query({ model, engine })}`;
+      return { status, name: `${model} on ${engine}`, href, place, found: conditions.map(words).join(", "), check, rate: tokens_per_second };
     });
   });
   return [...rows, ...Object.entries(unreachable).map(([url, why]) => ({ status: "unreachable", place: address(url), found: why }))];
@@ -55,7 +55,7 @@ export function drawOverview(status, shown) {
   });
   const rows = worstFirst([...own, ...peers.rows]).map((row) => [
     pill(toneOf(row.status), words(row.status)),
-    row.name instanceof Node ? row.name.cloneNode(true) : row.name ?? "–",
+    row.href ? element("a", { href: row.href }, row.name) : row.name ?? "–",
     row.place, row.found || "–", row.check ?? "–", whole(row.rate),
   ]);
   $("overview").hidden = own.length < 2 && !status.has_peers;

@@ -1,6 +1,7 @@
 // Makes the viewer's scene from the agent's answers. Its axis is Unix time, by the agent's clock.
 
 import { marksOf } from "../findings.js";
+import { bytesOf } from "../past.js";
 import { clock, whole } from "../text.js";
 
 // In seconds: the most and the least that the axis spans, and a point's length.
@@ -28,6 +29,7 @@ export function sceneOf({ status, engine, heatmap, history, timeline, span, at }
       ...history,
       ends: history.ages.map((age) => history.time - age),
       spans: history.seconds,
+      shares: history.packed?.map((own) => own && bytesOf(own)),
       about: `Each point is of the ${status.window_seconds} s before it.`,
     },
   };

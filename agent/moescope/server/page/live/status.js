@@ -1,9 +1,9 @@
 // What the agent's status comes to: the header, and the cards about the agent and the chosen engine.
 
-import { link } from "../address.js";
 import { prose } from "../dom.js";
 import { card, conditionCard } from "../findings.js";
 import { capitalised, clock, duration, numbers, words } from "../text.js";
+import { episodeLink } from "../timeline.js";
 
 // The states of api/state.py, worst first, and a peer that does not answer.
 const TONES = {
@@ -80,8 +80,9 @@ export function engineCards(status, engine, episodes, isCurrent) {
     const began = episodes.find((own) => own.name === engine.status && own.ended == null)?.began;
     const text = `${isFinishedReplay(engine) ? "The replay has ended. " : ""}${engine.status_text}`;
     const past = episodes.findLast((own) => own.ended != null && own.severity !== "info");
-    const last = past && [" The last episode was ", link({ at: Math.round((past.began + past.ended) / 2), layer: past.layers[0], expert: null }, words(past.name), "map"), `, which ended ${duration(status.time - past.ended)} ago.`];
-    add({ tone: TONES[engine.status], title: capitalised(words(engine.status)), when: began && since(began), text: [prose(text), last], advice: ADVICE[engine.status] });
+    const last = past && [" The last episode was ", episodeLink(past, words(past.name)), `, which ended ${duration(status.time - past.ended)} ago.`];
+    const title = capitalised(words(engine.status)), advice = ADVICE[engine.status];
+    add({ tone: TONES[engine.status], title, when: began && since(began), text: [prose(text), last], advice });
   }
   const order = (tone) => ["critical", "warning", TONES[engine.status], "info"].indexOf(tone);
   return cards.sort(([one], [other]) => order(one) - order(other)).map(([, made]) => made);
