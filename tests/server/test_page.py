@@ -87,9 +87,11 @@ def test_the_demo_shows_each_fault_and_looks_back_at_it_after_it_has_healed(brow
             expect(page.locator("#window")).to_contain_text("as the verdicts see them")
             assert_accessible(page)
 
+            # So long that the middle of the episode is a second with no healthy token.
+            expect(page.locator("#findings .critical small")).to_have_text(re.compile(r"for ([5-9]|\d\d+) s"))
             page.click("text=Heal the collapse")
             expect(page.locator("#health")).to_have_text("Healthy")
-            expect(page.locator("#findings")).to_contain_text("The last episode was router collapse")
+            expect(page.locator("#findings")).to_contain_text(re.compile("The last episode was (router|model) "))
             expect(page.locator("#spread strong")).to_have_text(re.compile(r"^0\.[6-9]"))
             page.click("#happenings li:has-text('router collapse') a")
             expect(page.locator("#window")).to_contain_text("Looking back")

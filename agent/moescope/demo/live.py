@@ -27,7 +27,7 @@ def play(name: str, control: ControlLoop, fault: Fault, stop: threading.Event) -
     from moescope.offline.check import run_check
 
     stack = find_layers(model)
-    prompts = [ids for prompt in read_prompts(PROMPTS) if (ids := encode(tokenizer, prompt, _PROMPT_TOKENS))]
+    prompts = [tokens for own in read_prompts(PROMPTS) if (tokens := encode(tokenizer, own, _PROMPT_TOKENS))]
 
     def check(kind: Kind | None) -> Check:
         with damaged(stack, kind):

@@ -50,6 +50,7 @@ function create(container, chart, size) {
     grid: { stroke: () => theme("line"), width: 1 }, values: (_, splits) => splits.map(chart.spec[text]), ...own,
   });
   const series = bars ? { paths: uPlot.paths.bars({ size: [0.8] }), fill: accent, width: 0 } : { width: 2 };
+  const hasFewPoints = (own) => !bars && own.data[1].filter((y) => y != null).length <= FEW_POINTS;
   chart.readout = element("p", {});
   const made = new uPlot({
     ...size,
@@ -61,7 +62,7 @@ function create(container, chart, size) {
       axis("xText", { size: X_AXIS_HEIGHT, grid: { show: false }, ...(bars || whole ? { space: 28, incrs: WHOLE_STEPS } : { space: 76 }) }),
       axis("yText", { size: Y_AXIS_WIDTH, space: 22 }),
     ],
-    series: [{}, { stroke: accent, points: { show: (own) => !bars && own.data[1].filter((y) => y != null).length <= FEW_POINTS }, ...series }],
+    series: [{}, { stroke: accent, points: { show: hasFewPoints }, ...series }],
     hooks: { drawClear: [(own) => drawBands(own, chart.spec.bands ?? [])], setCursor: [(own) => readOut(chart, own.cursor.idx)] },
   }, [[], []], container);
   container.append(chart.readout);

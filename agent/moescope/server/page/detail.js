@@ -49,7 +49,9 @@ function ranked({ layers, experts, row, levels, scale, load }) {
   if (!shown.length) return element("li", { className: "muted" }, "No routes were counted.");
   return shown.map((cell) => {
     const at = Math.floor(cell / experts), expert = cell % experts, share = load.counts[at][expert] / total(load.counts[at]);
-    const figures = scale.isChange ? `${percent(load.baseline[at][expert])} to ${percent(share)}` : `${percent(share)}, ${times(share * experts)} even`;
+    const figures = scale.isChange
+      ? `${percent(load.baseline[at][expert])} to ${percent(share)}`
+      : `${percent(share)}, ${times(share * experts)} even`;
     const name = row < 0 ? `Layer ${layers[at]}, expert ${expert}` : `Expert ${expert}`;
     return element("li", {}, link({ layer: layers[at], expert }, name), element("span", {}, figures));
   });

@@ -76,6 +76,8 @@ const sections = report.tables.map((own) => {
   return { ...own, chart, container: rows };
 });
 
+const episodeOf = ({ condition, severity, layers, tokens: [began, ended] }) => ({ name: condition, severity, layers, began, ended });
+
 function show() {
   const { layer, at } = chosen(), past = course && pastOf(layer), text = (tokens) => `token ${whole(tokens)}`;
   showFindings();
@@ -87,7 +89,7 @@ function show() {
     show: report.baseline ? "change" : "load",
     figures: { byLayer: report.by_layer, basis: "over the whole file" },
     axis: course && { from: 0, to: course.ends.at(-1), step: past.spans[0], text, tick: whole, whole: "the whole file", about: "in tokens" },
-    episodes: conditions.filter((own) => own.tokens).map((own) => ({ ...own, summary: "", name: own.condition, began: own.tokens[0], ended: own.tokens[1] })),
+    episodes: conditions.filter((own) => own.tokens).map(episodeOf),
     events: [],
   });
   for (const { container, headings, rows } of sections)

@@ -39,7 +39,8 @@ export function drawCheck(check, now) {
 
 function result({ verdict, summary, layer, experts, loss: own, reference_loss: reference }) {
   const blamed = layer != null && `layer ${layer}${experts.length ? `, ${numbers("expert", experts.toSorted((one, other) => one - other))}` : ""}`;
-  const losses = own == null ? "The loss is not known." : `Loss ${loss(own)} nats a token${reference == null ? "" : `, reference ${loss(reference)}`}.`;
+  const beside = reference == null ? "" : `, reference ${loss(reference)}`;
+  const losses = own == null ? "The loss is not known." : `Loss ${loss(own)} nats a token${beside}.`;
   const place = blamed && [" It blames ", link({ layer, expert: experts[0], at: null }, blamed, "map"), "."];
   return [element("p", {}, pill(TONES[verdict], verdict), ` ${losses}`, place), muted(prose(summary))];
 }

@@ -52,7 +52,11 @@ async function update() {
   if (engine) {
     const labels = { model: engine.model, engine: engine.engine }, layer = engine.layers.includes(wanted) ? wanted : null;
     const part = (path, values) => get(path, { ...labels, ...values }).catch((error) => void next.failures.push([path, error]));
-    const parts = [part("heatmap", { at, latest: true, baseline: show === "change" }), part("history", { layer, span: next.span, packed: true }), part("timeline")];
+    const parts = [
+      part("heatmap", { at, latest: true, baseline: show === "change" }),
+      part("history", { layer, span: next.span, packed: true }),
+      part("timeline"),
+    ];
     if (isNew || status.status !== state.status.status) { // What matters most does not wait for the rest.
       showHealth(...headline(status), "moescope");
       state = { ...next, heatmap: await parts[0] };
