@@ -21,6 +21,7 @@ from moescope.settings.conditions import ConditionSettings
 MIN_GROWTH = 1.6  # A busy expert that grows by less than this factor has only met its kind of text.
 MIN_LEAD = 0.32  # The least gain as an angle: from no tokens to 10%, or from 25% to 56%.
 MARGIN = 1.35  # One topic's expert has led what traffic explains of its gain by nearly this factor.
+MANY_LAYERS = 32  # Among more, the layer that follows a topic most closely leads the others by more.
 PASSING_DISCOUNT = 2.8  # Other experts' gains that do not last a whole window say less about traffic, by this factor.
 OWN_LAYER = 1.7  # Those in the expert's own layer count this much more, since some layers follow the topic closely.
 CHANCE_JUMP = 2.8  # Between two stretches of N tokens, chance moves some expert by this over sqrt(N), as an angle.
@@ -57,7 +58,8 @@ def _above_reference(spans: Spans, length: int, usual: View) -> Finding | None:
     steady, overall = _by_traffic(idlest, leaders), now.angles - usual.angles
     by_turns = np.fmax(_by_traffic(overall, leaders), OWN_LAYER * np.where(leaders, 0, overall).max(axis=1))
     discount = PASSING_DISCOUNT * np.sqrt(length / BUCKETS)
-    strength = idlest[leaders] / (MIN_LEAD + MARGIN * (settings.contrast * steady + by_turns / discount))
+    margin = MARGIN * np.cbrt(max(len(idlest) / MANY_LAYERS, 1))
+    strength = idlest[leaders] / (MIN_LEAD + margin * (settings.contrast * steady + by_turns / discount))
     strength = np.where(explained_by_input(now, usual, strength, settings), 0, strength)
     return _finding(leaders, now.rates[leaders], usual.rates[leaders], strength, length, settings)
 
