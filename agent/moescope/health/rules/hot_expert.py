@@ -26,6 +26,7 @@ PASSING_DISCOUNT = 2.8  # Other experts' gains that do not last a whole window s
 OWN_LAYER = 1.7  # Those in the expert's own layer count this much more, since some layers follow the topic closely.
 CHANCE_JUMP = 2.8  # Between two stretches of N tokens, chance moves some expert by this over sqrt(N), as an angle.
 MANY_EXPERTS = 32  # Among fewer, the largest move by chance is smaller.
+NEIGHBOURS = 2  # layers on each side
 PIECE = 2  # buckets: a jump is placed to within this many
 REQUEST = 12  # buckets. A jump may be the start of one request, so it must show the gain of so short a span.
 SCARCITY = 2  # With L layers, traffic counts 1 + this / L^2 times, since few layers say little about it.
@@ -81,7 +82,7 @@ def _sudden(spans: Spans) -> Iterator[Finding]:
         lasting = angle(least[first]) - angle(before)
         jumps = np.abs(angle(rates[first : first + 2].mean(axis=0)) - angle(before))
         leaders = _leaders(lasting)
-        by_traffic = np.maximum(_by_traffic(jumps, leaders) - chance, 0)
+        by_traffic = np.maximum(np.fmax(_by_traffic(jumps, leaders), _of_neighbours(jumps)) - chance, 0)
         strength = lasting[leaders] / (MIN_LEAD + settings.contrast * by_traffic)
         strength = np.where(now.variety < settings.min_variety, 0, strength)
         yield _finding(leaders, rates[first:].mean(axis=0)[leaders], before[leaders], strength, length, settings)
@@ -101,6 +102,13 @@ def _by_traffic(gains: Array, leaders: Array) -> Array:
     best = np.sort(gains.max(axis=1)[np.isfinite(gains[:, 0])])
     moved = np.fmax(np.where(leaders, 0, gains).max(axis=1), quantile(best[:-1], 0.75))
     return np.asarray(moved * (1 + SCARCITY / max(len(best), 1) ** 2))
+
+
+def _of_neighbours(gains: Array) -> Array:
+    """The largest gain in the layers around each. Where a few layers follow the topic closely, they lie together. [L]"""
+    best = np.pad(np.nan_to_num(gains.max(axis=1)), NEIGHBOURS)
+    around = np.lib.stride_tricks.sliding_window_view(best, 2 * NEIGHBOURS + 1)
+    return np.asarray(np.delete(around, NEIGHBOURS, axis=1).max(axis=1))
 
 
 def _finding(
