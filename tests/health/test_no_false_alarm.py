@@ -11,6 +11,8 @@ from moescope.health.judge import Judge
 from moescope.hook.recording.recomputation import SAMPLE_ROWS
 from moescope.routing.tally import Tally
 from moescope.settings.conditions import ConditionSettings
+from tests.support.granite_traffic import UNSEEN, captured
+from tests.support.healthy_mixes import false_warnings, real_mix
 from tests.support.traffic import Router, alarms, history, judged
 
 SHAPES = [(8, 8, 1), (16, 8, 2), (8, 16, 4), (8, 64, 1), (8, 128, 8), (6, 256, 8)]
@@ -97,3 +99,10 @@ def test_steps_that_are_counted_from_a_sample_of_their_tokens(step_tokens):
         judge.feed(replace(tally, counts=stream[picks].tally().counts * stride))
         assert not alarms(judge.verdicts)
     assert judge.ready
+
+
+@pytest.mark.slow
+@pytest.mark.granite
+def test_a_language_that_heats_one_expert_of_granites_last_layers():
+    streams, random = list(captured(UNSEEN).values()), np.random.default_rng(0)
+    assert [verdict for _ in range(8) for verdict in false_warnings(real_mix(streams, 125_000, random))] == []

@@ -105,7 +105,7 @@ def _by_traffic(gains: Array, leaders: Array) -> Array:
 
 
 def _of_neighbours(gains: Array) -> Array:
-    """The largest gain in the layers around each. Where a few layers follow the topic closely, they lie together. [L]"""
+    """The largest gain in the layers around each. Layers that follow the topic closely lie together. [L]"""
     best = np.pad(np.nan_to_num(gains.max(axis=1)), NEIGHBOURS)
     around = np.lib.stride_tricks.sliding_window_view(best, 2 * NEIGHBOURS + 1)
     return np.asarray(np.delete(around, NEIGHBOURS, axis=1).max(axis=1))
