@@ -72,9 +72,10 @@ def carry_out(request: Request, reconciler: Reconciler, author: Author, job: Job
         return
 
     before = reconciler.recent()
+    warned = list(cautions(request, reconciler.engine))  # Soon the change itself may raise a condition.
     job.lines += yield from apply(reconciler, changes, force=request.force)
     lapse = f" It lapses after {request.ttl:g} s." if request.ttl else ""
-    job.lines += [f"In force: {what}. {_acknowledged(reconciler)}{lapse}", *cautions(request, reconciler.engine)]
+    job.lines += [f"In force: {what}. {_acknowledged(reconciler)}{lapse}", *warned]
     if not reconciler.wanted.paused and request.actions != ["paused"]:
         after = yield from measure(reconciler, limits.verify_tokens, *MEASURE_SECONDS)
         if (fewest := min(before.tokens.max(), after.tokens.max())) < limits.verify_tokens:
