@@ -1,10 +1,14 @@
 """A decoder with random weights, hooked as vLLM's and SGLang's are, and replayed with no Python in its layers."""
 
+from unittest import mock
+
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import linear, rms_norm, silu
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from moescope.exchange.rank import Identity
+from moescope.hook.recording import deferral
 from moescope.hook.recording.recorder import Recorder
 from moescope.hook.recording.staging import Staging
 from moescope.routing.model import Model
@@ -67,21 +71,47 @@ class Decoder:
         return ((silu(opening) * values * gates[..., None]).transpose(0, 1) @ second.mT).sum(0)
 
 
-def capture(function, example):
-    """`function` of a tensor like `example`, as a CUDA graph or, on a CPU, as a trace of its tensor operations."""
-    if example.is_cpu:
-        return make_fx(lambda states: function(states))(example)
-    static, side = example.clone(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):  # cuBLAS must have run before a capture.
-        function(static)
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outputs = function(static)
+class CpuGraph(TorchDispatchMode):
+    """As a CUDA graph: the same kernels on the same memory, with no Python between them and no value for the host."""
 
-    def replay(states):
-        static.copy_(states)
+    def __init__(self):
+        super().__init__()
+        self.kernels = []
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        outputs = kernel(*args, **kwargs or {})
+        assert all(isinstance(output, torch.Tensor) for output in tree_leaves(outputs)), f"{kernel} synchronises"
+        if not kernel.is_view:
+            self.kernels.append((kernel, args, kwargs or {}, outputs))
+        return outputs
+
+    def replay(self):
+        for kernel, args, kwargs, outputs in self.kernels:
+            for memory, value in zip(tree_leaves(outputs), tree_leaves(kernel(*args, **kwargs)), strict=True):
+                memory.copy_(value)
+
+
+def capture(function, *examples, warm_up=True):
+    """`function` of tensors like `examples`, as a graph. As in an engine, it first runs outside one."""
+    inputs = [example.clone() for example in examples]
+    if inputs[0].is_cpu:
+        if warm_up:
+            function(*inputs)
+        with mock.patch.object(deferral, "is_capturing", lambda device: True), CpuGraph() as graph:
+            outputs = function(*inputs)
+    else:
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        if warm_up:  # cuBLAS must have run before a capture.
+            with torch.cuda.stream(side):
+                function(*inputs)
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outputs = function(*inputs)
+
+    def replay(*values):
+        for tensor, value in zip(inputs, values, strict=True):
+            tensor.copy_(value)
         graph.replay()
         return outputs
 

@@ -13,16 +13,15 @@ from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend
 from sglang.srt.model_executor.cuda_graph_buffer_registry import CudaGraphBufferRegistry
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
-from sglang.srt.runtime_context import get_flags, get_parallel
+from sglang.srt.runtime_context import get_exec, get_flags, get_parallel
 from torch.nn.functional import pad
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from moescope.exchange.decoding import decode_state
 from moescope.exchange.frames import read_frame
 from moescope.hook.engines.sglang import plugin, seams
 from moescope.hook.engines.sglang.hook import SglangHook
 from moescope.hook.engines.sglang.layers import SglangLayer
+from tests.support.graphs import capture
 
 EXPERTS, TOP_K = 8, 2
 CONFIG = SimpleNamespace(
@@ -31,26 +30,6 @@ CONFIG = SimpleNamespace(
 REAL = torch.randn(9000, EXPERTS, generator=torch.Generator().manual_seed(0))
 CORRECTION = torch.linspace(-0.2, 0.2, EXPERTS)
 OLDER = not hasattr(topk.TopK, "bind_runner_backend")  # than 0.5.23
-
-
-class Capture(TorchDispatchMode):
-    """As a CUDA graph: the same kernels on the same memory, with no Python between them and no value for the host."""
-
-    def __init__(self):
-        super().__init__()
-        self.kernels = []
-
-    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
-        outputs = kernel(*args, **kwargs or {})
-        assert all(isinstance(output, torch.Tensor) for output in tree_leaves(outputs)), f"{kernel} synchronises"
-        if not kernel.is_view:
-            self.kernels.append((kernel, args, kwargs or {}, outputs))
-        return outputs
-
-    def replay(self):
-        for kernel, args, kwargs, outputs in self.kernels:
-            for memory, value in zip(tree_leaves(outputs), tree_leaves(kernel(*args, **kwargs)), strict=True):
-                memory.copy_(value)
 
 
 def route_as_on_a_gpu(hidden_states, gating_output, topk, renormalize):
@@ -115,7 +94,8 @@ class Rank:
             eplb_manager=None,
         )
         layers = [SglangLayer(router.layer_id, experts, router, None) for router in self.routers]
-        self.hook = plugin._hook = SglangHook(self.runner, layers, dict(absent))
+        with get_exec().graph.override(enable_torch_compile=True):  # Without it a CPU has no graphs.
+            self.hook = plugin._hook = SglangHook(self.runner, layers, dict(absent))
 
     def layers(self, logits, real=None):
         first, second = self.routers
@@ -140,17 +120,7 @@ class Rank:
         return plugin._forward(forward, self.runner, batch)
 
     def graph(self, *inputs, model=None):
-        inputs = [tensor.clone() for tensor in inputs]
-        with Capture() as capture:
-            outputs = (model or self.layers)(*inputs)
-
-        def replay(*values):
-            for tensor, value in zip(inputs, values, strict=True):
-                tensor.copy_(value)
-            capture.replay()
-            return outputs
-
-        return replay
+        return capture(model or self.layers, *inputs)
 
     def state(self):
         return published(self.hook.recorder)

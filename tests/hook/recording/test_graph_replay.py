@@ -1,4 +1,4 @@
-"""The hook under CUDA graph replay. Each test also runs on the CPU, on a trace that skips the layers' Python too."""
+"""The hook under CUDA graph replay. Each test also runs on the CPU, on a stand-in that skips the layers' Python too."""
 
 import contextlib
 from functools import partial

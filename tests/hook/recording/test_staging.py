@@ -177,7 +177,7 @@ def test_the_fake_gpu_catches_syncs(fake_gpu):
 
 
 @pytest.mark.parametrize("tokens", [1, 64, 4096])
-def test_on_a_gpu_a_layer_costs_two_copies_and_no_step_waits(fake_gpu, tokens):
+def test_on_a_gpu_a_layer_outside_a_graph_costs_two_copies_and_no_step_waits(fake_gpu, tokens):
     ids = torch.zeros(tokens, 8, dtype=torch.int32, device="meta")
     logits = torch.zeros(tokens, 128, dtype=torch.bfloat16, device="meta")
     inputs = torch.zeros(tokens, dtype=torch.int32, device="meta")

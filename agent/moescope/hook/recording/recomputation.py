@@ -63,6 +63,8 @@ class Recomputation:
         rows = [row for group in alike.values() for row in group]
         self._groups = [[rules[row] for row in group] for group in alike.values()]
         self._rows = torch.tensor(rows, device="cpu").to(device, non_blocking=True)  # It may be made between steps.
+        order = [rows.index(row) if row in rules else 0 for row in range(self._layers)]  # each row's place among them
+        self._order = torch.tensor(order, device="cpu").to(device, non_blocking=True)
         # The last place of each layer takes every token that is not wanted.
         self._logits = torch.zeros(len(rows), SAMPLE_ROWS + 1, self._experts, dtype=torch.float32, device=device)
         self._buffers = dict(zip(rows, self._logits.unbind(), strict=True))
@@ -92,10 +94,13 @@ class Recomputation:
             torch.clamp(self._numbers, max=SAMPLE_ROWS, out=self._places)
             self._sample = None
 
-    def write(self, row: int, logits: Tensor, start: int) -> None:
-        """logits [T, E] of the batch's tokens from `start` on. It may run inside a graph."""
-        places = self._places[start : start + logits.shape[0]]
-        self._buffers[row].index_copy_(0, places, logits[:, : self._experts].float())
+    def write(self, rows: int | slice, logits: Tensor, start: int) -> None:
+        """logits [T, E] of the batch's tokens from `start` on, or [R, T, E] of a slice. It may run inside a graph."""
+        places, logits = self._places[start : start + logits.shape[-2]], logits[..., : self._experts].float()
+        if isinstance(rows, slice):
+            self._logits.index_put_((self._order[rows, None], places), logits)
+        else:
+            self._buffers[rows].index_copy_(0, places, logits)
 
     def fill_in(self, ids: Tensor, logits: Tensor) -> Tensor:
         """ids [L, n, k], with this one's layers routed from logits [L, n, E] where they gave none."""

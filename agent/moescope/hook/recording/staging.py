@@ -13,6 +13,7 @@ import torch
 from moescope.exchange.reports import Recomputed
 from moescope.hook.recording.checks import CheckRows
 from moescope.hook.recording.counting import Counts, Layers
+from moescope.hook.recording.deferral import Deferral, Take
 from moescope.hook.recording.entropy import FEW_ROWS, Sample, sample_rows
 from moescope.hook.recording.recomputation import Recomputation, RoutingRule
 from moescope.hook.recording.recorder import Recorder, Step
@@ -27,10 +28,9 @@ _FINITE_ROWS = 2 * FEW_ROWS  # at most, in a sample that takes no entropy; an ev
 
 
 class Staging:
-    """Each layer copies its ids and its logits here; `end` counts all layers at once, outside the graph.
+    """A pass copies its layers' ids and logits here; `end` counts all layers at once, outside the graph.
 
-    Make it before any graph is captured. No layer indexes with an id, so no id can fault the device. References
-    would not do in place of copies: engines rewrite ids in place, and compiled code reuses the memory of logits.
+    Make it before the engine warms up. No layer indexes with an id, so no id can fault the device.
     """
 
     def __init__(
@@ -40,10 +40,12 @@ class Staging:
         device: torch.device,
         *,
         replayed: bool = True,
+        defers: bool = True,
         rules: Mapping[int, RoutingRule] | None = None,
     ) -> None:
         """`replayed` may be False only if every pass calls `write`. Then it copies no more than that pass needs.
 
+        `defers` is False where a layer may neither allocate memory nor hold any; see `deferral`.
         `rules` are those of the rows whose kernel routes by itself, and which so call `write_logits` instead.
         """
         model = recorder.identity.model
@@ -57,10 +59,10 @@ class Staging:
         self._logits = torch.zeros(len(model.layers), self._kept, model.experts, dtype=torch.float32, device=device)
         self._without_logits: set[int] = set()
         self._wants_ids = self._wants_logits = replayed
-        # Indexing would cost more than the work on what it gives: in every step and, without graphs, in every layer.
+        # Indexing would cost more than the work on what it gives.
         self._step_ids = lru_cache(_KEPT_SIZES)(lambda tokens: self.ids[:, :tokens])
-        self._kept_place = lru_cache(_KEPT_SIZES * len(model.layers))(self._place)
-        self._kept_logits = lru_cache(_KEPT_SIZES * len(model.layers))(lambda row, tokens: self._logits[row, :tokens])
+        self._deferral = Deferral(self._store, len(model.layers), model.experts, device, allowed=defers)
+        self._take: Take = self._deferral.in_any_pass
         self._recomputation = None
         if rules:
             self._recomputation = Recomputation(
@@ -78,13 +80,9 @@ class Staging:
         if not self._wants_ids:
             return
         try:
-            tokens, top_k = ids.shape
-            place = self._place(row, start, tokens) if self._replayed else self._kept_place(row, start, tokens)
-            place.copy_(ids if top_k == self._top_k else ids[:, : self._top_k])
             if logits is None:
                 self._without_logits.add(row)
-            elif self._wants_logits and sampled:
-                self._sample(row, logits)
+            self._take(row, ids, logits if self._wants_logits and sampled else None, start, sampled)
         except Exception as error:
             self._recorder.fail(error)
 
@@ -93,9 +91,7 @@ class Staging:
         if not self._wants_ids or self._recomputation is None:
             return
         try:
-            self._recomputation.write(row, logits, start)
-            if self._wants_logits and sampled:
-                self._sample(row, logits)
+            self._take(row, None, logits, start, sampled)
         except Exception as error:
             self._recorder.fail(error)
 
@@ -105,16 +101,23 @@ class Staging:
         `checking`: some of the tokens are a check's, so the step's time is not that of users' requests.
         """
         step = self._recorder.begin(tokens, timed=timed and not checking)
+        self._deferral.begin()
         if step is not None:
             self._step_ids(tokens).fill_(-1)
             if self._recomputation:
                 self._recomputation.begin(tokens)
         if not self._replayed:
             self._wants_ids = step is not None
-            self._wants_logits = step is not None and (checking or step.sample is not None)
+            self._take, on_trial = self._deferral.for_eager_step(tokens)
+            self._wants_logits = step is not None and (checking or on_trial or step.sample is not None)
             takes_entropy = step is not None and step.sample is not None and step.sample.weight
             self._kept = self._logits.shape[1] if checking else self._rows if takes_entropy else _FINITE_ROWS
         return step
+
+    def written_ids(self, tokens: int) -> torch.Tensor:
+        """[L, tokens, k] after a pass. What is changed in them before `end` is counted as changed."""
+        self._deferral.flush()
+        return self._step_ids(tokens)
 
     def end(
         self,
@@ -131,6 +134,7 @@ class Staging:
 
         The layers' sampled writes had `padded` rows, from `start` on. The rows of `checks` are not counted.
         """
+        ids = self.written_ids(tokens)
         kept = range(start, min(tokens, start + padded), max(-(-padded // self._kept), 1))  # rows, by their place
         if checks and not self._set_checks_apart(checks, kept, tokens, known):
             return
@@ -144,12 +148,12 @@ class Staging:
             weight = step.sample.weight * rows.step / step.sample.rows.step
             step = Step(Sample(slice(kept.start, kept.stop, rows.step), weight), step.timed)
         if self._recomputation:
-            gave_no_ids = (self.ids[:, :tokens, 0] < 0).all(1, keepdim=True)  # A layer may give both; its ids count.
+            gave_no_ids = (ids[:, :, 0] < 0).all(1, keepdim=True)  # A layer may give both; its ids count.
             known["recomputed"] = Counts(self._recomputation.count(tokens, known.get("valid")) * gave_no_ids)
-            known["first_ids"] = partial(self._recomputation.with_counted, self.ids[:, :tokens])
+            known["first_ids"] = partial(self._recomputation.with_counted, ids)
             if self._recomputation.is_sampling and (report := self._recorder.reports.recomputed):
                 self._recorder.reports.recomputed = Recomputed(report.layers, time.monotonic())
-        self._recorder.end(step, phase, self._step_ids(tokens), logits, **known)
+        self._recorder.end(step, phase, ids, logits, **known)
 
     def _set_checks_apart(self, checks: Sequence[CheckRows], kept: range, tokens: int, known: dict[str, Any]) -> bool:
         """Hands their rows to the recorder, and takes them out of `known`. False if no other token is left."""
@@ -175,18 +179,24 @@ class Staging:
             positions = range(own.start + shift, own.stop + shift, own.step)
             self._recorder.add_check(id, positions, logits, ids, sorted(self._without_logits))
 
-    def _place(self, row: int, start: int, tokens: int) -> torch.Tensor:
-        return self.ids[row, start : start + tokens]
+    def _store(
+        self, rows: int | slice, ids: torch.Tensor | None, logits: torch.Tensor | None, start: int, sampled: bool
+    ) -> None:
+        """ids [T, k] and logits [T, E] of one row, or [R, T, k] and [R, T, E] of a slice of rows."""
+        if ids is not None:
+            tokens, top_k = ids.shape[-2:]
+            self.ids[rows, start : start + tokens].copy_(ids if top_k == self._top_k else ids[..., : self._top_k])
+        elif logits is not None and self._recomputation:
+            self._recomputation.write(rows, logits, start)
+        if logits is not None and sampled and self._wants_logits:
+            self._sample(rows, logits)
 
-    def _sample(self, row: int, logits: torch.Tensor) -> None:
-        tokens, experts = logits.shape
+    def _sample(self, rows: int | slice, logits: torch.Tensor) -> None:
+        tokens, experts = logits.shape[-2:]
         stride = (tokens + self._kept - 1) // self._kept
-        if not self._replayed and experts == self._experts and tokens:
-            self._kept_logits(row, (tokens + stride - 1) // stride).copy_(logits if stride == 1 else logits[::stride])
-            return
         if torch.compiler.is_compiling():  # A slice with a symbolic stride would fix the batch size.
             picks = torch.arange((tokens + stride - 1) // stride, device=logits.device) * stride
-            rows = logits[picks, : self._experts]
-        else:
-            rows = logits[:: max(stride, 1), : self._experts]
-        self._logits[row, : rows.shape[0]].copy_(rows)
+            logits = logits[picks, : self._experts]
+        elif stride > 1 or experts != self._experts:
+            logits = logits[..., :: max(stride, 1), : self._experts]
+        self._logits[rows, : logits.shape[-2]].copy_(logits)

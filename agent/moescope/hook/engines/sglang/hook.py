@@ -196,7 +196,7 @@ class SglangHook:
             if self._split_prompts and phase != DECODE:
                 counted = sampled = 0
             for run in self._gapped:  # Here it takes a few kernels a step, rather than a few in every layer.
-                ids = staging.ids[run, :counted]
+                ids = staging.written_ids(counted)[run]
                 ids.copy_(self._layers[run.start].without_gaps(ids))
             inputs = None if inputs is None else inputs[share.start : share.stop]
             checks = [check.within(share, 0) for check in checks]
@@ -207,7 +207,7 @@ class SglangHook:
             known: dict[str, Any] = {"scheduled": len(share), "inputs": inputs, "positions": positions}
             if self._paged and not checks and self._has(_CACHE):
                 with self.recorder.optional(_CACHE):
-                    known["cache"] = self._paged.end(staging.ids[:, :counted])
+                    known["cache"] = self._paged.end(staging.written_ids(counted))
             staging.end(step, phase, counted, sampled, checks=checks, first_row=0 if in_order else None, **known)
             self._follow_placement()
 
@@ -249,9 +249,15 @@ class SglangHook:
             with self.recorder.optional("recomputation"):
                 rules = {row: routing_rule(layer) for row, layer in enumerate(self._layers) if layer.routes_in_kernel}
                 self._rules = {row: rule for row, rule in rules.items() if rule}
-        captured = seams.call(seams.EXECUTION).graph.cuda_graph_config.prefill.bs or ()
+        execution = seams.call(seams.EXECUTION)
+        captured = execution.graph.cuda_graph_config.prefill.bs or ()
         tokens = max(_GRAPH_TOKENS, seams.call(seams.SCHEDULE).chunked_prefill_size or 0, *captured)
-        self._staging = Staging(self.recorder, tokens, self._device, rules=self._rules)
+        replayed = self._device.type != "cpu" or execution.graph.enable_torch_compile
+        # Under symmetric memory SGLang routes inside a pool that must stay the same on all ranks.
+        defers = not execution.comm.enable_symm_mem
+        self._staging = Staging(
+            self.recorder, tokens, self._device, replayed=replayed, defers=defers, rules=self._rules
+        )
         self.rows = OwnRows(self._position, self._staging)
         self.recorder.unseen(unseen, UNSEEN)  # A layer without a rule may yet give ids, so it is named if it does not.
 

@@ -68,8 +68,7 @@ def label() -> str:
 class OwnRows:
     """Stages a rank's own rows from row 0 on, and works out afterwards which of them were real.
 
-    `stage` may run inside a graph, where whatever it reads at capture must hold on every replay. With ids it allocates
-    nothing, since SGLang routes inside a memory pool that must stay the same on all ranks.
+    `stage` may run inside a graph, where whatever it reads at capture must hold on every replay.
     """
 
     def __init__(self, position: SglangRank, staging: Staging) -> None:
