@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moescope.exchange.reader import Reader
-from moescope.hook.recording import arena
+from moescope.hook.recording import arena, entropy
 from moescope.hook.recording.entropy import Sampler
 from moescope.hook.recording.recorder import Recorder
 from moescope.routing.placement import Placement
@@ -141,6 +141,17 @@ def test_samples_stand_for_all_tokens_whatever_the_size_of_a_step(tokens):
     sampler = Sampler(256)
     samples = filter(None, (sampler.pick(tokens) for _ in range(4000)))
     assert sum(len(range(tokens)[rows]) * weight for rows, weight in samples) == pytest.approx(4000 * tokens, rel=0.01)
+
+
+def test_no_short_prompt_stands_for_another_and_steady_decoding_is_still_sampled_thinly(monkeypatch):
+    monkeypatch.setattr(entropy, "_EVERY_SECONDS", float("inf"))
+    sampler = Sampler(8)
+    for prompt in (40, 64, 20, 200, 90):
+        assert sampler.pick(prompt).weight == 1
+        for _ in range(3):
+            sampler.pick(1)
+    samples = [sampler.pick(batch) for batch in (32, 33, 31, 32) * 20]
+    assert sum(bool(sample and sample.weight) for sample in samples) <= 11
 
 
 def timed_steps(folder):
