@@ -1,46 +1,28 @@
-"""Runs in the SGLang rig: layouts that need GPUs to serve, on the ranks of sglang_ranks.py.
+"""Cases in which the hook counts the ids that the routers give."""
 
-`python sglang_layouts.py CASE...` prints each case's failure, or "", as JSON.
-"""
-
-import dataclasses
-import functools
 import importlib.util
-import json
-import os
-import sys
-import traceback
 import unittest
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import torch
 from sglang.srt.batch_overlap.operations import execute_overlapped_operations
 from sglang.srt.layers.dp_attention import DpPaddingMode, set_dp_buffer_len
 from sglang.srt.layers.moe import topk
-from sglang.srt.layers.moe.utils import RoutingMethodType
-from sglang.srt.model_executor.cuda_graph_config import default_cuda_graph_config
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.models.llama4 import Llama4MoE
-from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import get_context, get_exec
+from sglang.srt.runtime_context import get_exec
 
-from moescope.exchange.tuning import TuningUpdate
 from moescope.hook.engines.sglang import seams
 from moescope.hook.engines.sglang.layers import find_layers
-from moescope.routing.tuning import Tuning
 from tests.support.sglang_ranks import (
     CORRECTION,
     EXPERTS,
-    OLDER,
     REAL,
     TOP_K,
     Rank,
     expect,
     fill,
-    mask_as_on_a_gpu,
     new_batch,
     new_router,
     padded,
@@ -55,7 +37,7 @@ def a_replayed_graph_counts_neither_its_capture_nor_its_padding():
         for start, stop in ((0, 11), (11, 27), (27, 28)):
             rank.step(stop - start, lambda rows=REAL[start:stop]: graph(padded(rows, 16)), 16)
         totals = expect([rank.state()], REAL[:28])
-    entropy = torch.distributions.Categorical(logits=REAL[:11]).entropy().mean()  # The first step is always sampled.
+    entropy = torch.distributions.Categorical(logits=REAL[:27]).entropy().mean()  # The last step is not sampled.
     np.testing.assert_allclose(totals.entropy[0] / totals.entropy_weight[0], entropy, rtol=1e-4)
 
 
@@ -236,92 +218,6 @@ def a_draft_router_is_ignored_and_a_precomputed_choice_counts():
         assert expect([rank.state()], REAL[:9]).sampled.tolist() == [9, 0]
 
 
-def own_choice(rank, logits):
-    """[L, E] by SGLang's own router. A copy of a config has no mark, so the hook does not see this."""
-    configs = [dataclasses.replace(router.topk_config, torch_native=True) for router in rank.routers]
-    ids = [topk.select_experts(x, x, config).topk_ids for x, config in zip((logits, -logits), configs, strict=True)]
-    return [np.bincount(each.flatten(), minlength=EXPERTS) for each in ids]
-
-
-def recomputed(backend="flashinfer_trtllm", **options):
-    """Eager passes and replays of bypassed layers must give SGLang's own choice. Random logits have no ties."""
-    with ranked(backend=backend):
-        rank = Rank(**options)
-        graph = rank.graph(padded(REAL[:0], 64), model=rank.fused)
-        outputs = rank.step(300, lambda: rank.fused(REAL[:300]))
-        rank.step(50, lambda: graph(padded(REAL[300:350], 64)), 64)
-        assert not any(hasattr(output, "topk_ids") for output in outputs)
-        expected, state = own_choice(rank, REAL[:350]), rank.state()
-    np.testing.assert_array_equal(state.totals.counts, expected)
-    assert state.reports.recomputed.layers == (3, 4) and not state.reports.unseen and state.totals.entropy.all()
-    return state.totals.counts
-
-
-def bypassed_softmax_routing_is_recomputed():
-    recomputed(method=RoutingMethodType.Renormalize)
-
-
-def bypassed_sigmoid_routing_is_recomputed_with_its_correction_and_its_groups():
-    options = {"method": RoutingMethodType.DeepSeekV3, "use_grouped_topk": True, "correction_bias": CORRECTION}
-    ungrouped = recomputed(**options, num_expert_group=1, topk_group=1)
-    grouped = recomputed(**options, num_expert_group=4, topk_group=2, top_k=3)
-    assert (ungrouped != recomputed(method=RoutingMethodType.Renormalize)).any()
-    assert (grouped != recomputed(**options, num_expert_group=1, topk_group=1, top_k=3)).any()
-
-
-def bypassed_routing_of_gpt_oss_and_llama_4_is_recomputed():
-    recomputed("flashinfer_mxfp4")
-    with torch.compiler.set_stance("force_eager"):
-        own = {"custom_routing_function": Llama4MoE.custom_routing_function, "renormalize": False}
-        recomputed(method=RoutingMethodType.Llama4, top_k=1, **own)
-
-
-def routing_by_triton_kernels_is_recomputed_in_the_releases_that_have_it():
-    if hasattr(topk, "TritonKernelTopKOutput"):
-        with mock.patch.object(topk, "routing", return_value=[None] * 5, create=True):  # It needs a GPU.
-            recomputed("triton_kernel")
-    else:
-        assert set(topk.TopKOutputFormat.__members__) == {"STANDARD", "BYPASSED", "PACKED"}
-
-
-def bypassed_layers_compile_and_count_only_their_own_group():
-    with ranked(1, 2, 2, backend="flashinfer_mxfp4", experts=1):
-        rank = Rank()
-        set_dp_buffer_len(32, 16, True, [16, 16])
-        compiled = torch.compile(rank.fused, fullgraph=True, dynamic=True, backend="aot_eager")
-        rank.step(11, lambda: compiled(torch.cat([REAL[100:116], padded(REAL[:11], 16)])), 16)
-        expect([rank.state()], REAL[:11])
-
-
-def a_bypassed_batch_larger_than_the_buffers_is_sampled():
-    with ranked(backend="flashinfer_mxfp4"):
-        rank = Rank()
-        rank.step(9000, lambda: rank.fused(REAL))
-        expected, state = own_choice(rank, REAL), rank.state()
-    assert state.totals.tokens.tolist() == [9000, 9000] and state.reports.recomputed.sampled_at
-    error = (0.25 * 0.75 / 512) ** 0.5  # of a share of a quarter, in a sample of 512
-    np.testing.assert_allclose(state.totals.counts / 9000, np.divide(expected, 9000), atol=4 * error)
-
-
-def a_bypassed_output_that_is_made_standard_counts_once():
-    with ranked(backend="flashinfer_mxfp4"):
-        rank = Rank()
-        rank.routers[0].topk_config.torch_native = True
-        rank.step(9, lambda: rank.fused(REAL[:9])[0].to_standard())
-        expect([rank.state()], REAL[:9])
-
-
-def a_kernel_whose_rule_is_not_known_stays_in_use_and_shows_in_the_coverage():
-    with ranked(backend="flashinfer_mxfp4"):
-        rank = Rank(correction_bias=CORRECTION)
-        assert isinstance(rank.step(9, lambda: rank.fused(REAL[:9]))[0], topk.BypassedTopKOutput)
-        rank.state()
-        state = rank.state()
-    assert (state.totals.tokens.tolist(), state.totals.scheduled.tolist()) == ([0, 0], [9, 9])
-    assert state.reports.unseen.layers == (3, 4) and "--moe-runner-backend" in state.reports.unseen.remedy
-    assert not state.reports.recomputed
-
-
 def without_the_placement_slots_are_never_counted_as_experts():
     with ranked(), get_exec().moe.override(ep_dispatch_algorithm="static"):
         assert Rank().hook.recorder.reports.error is None
@@ -336,84 +232,3 @@ def an_error_stops_the_recording_and_not_the_engine():
         weights = rank.step(9, lambda: rank.layers(REAL[:9]))[0]
         assert torch.allclose(weights.sort().values, REAL[:9].topk(TOP_K).values.softmax(-1).sort().values)
         assert rank.state().reports.error
-
-
-def armed(number, data=1, all_to_all=True, shared=1, **options):
-    """One of two ranks."""
-    with ranked(number, 2, data, all_to_all, **options), mock.patch.dict(os.environ, MOESCOPE_STEERING="1"):
-        return Rank(2, shared=shared)
-
-
-def started(**options):
-    ranks = [armed(number, shared=0, **options) for number in range(2)]
-    for rank in ranks:
-        rank.hook.steering.start(0)
-    return ranks
-
-
-def steering_waits_for_every_rank_and_then_reaches_a_graph_that_was_captured_neutral():
-    bias = torch.linspace(-1, 1, EXPERTS)
-    steer = TuningUpdate("1", Tuning((3,), np.array([0.5]), bias[None].numpy()))
-    alone = armed(0)
-    alone.hook.steering.start(0)
-    alone.hook.steering.apply(steer)
-    assert "every node" in alone.state().reports.steering.error
-
-    with ranked(1, 2, all_to_all=True):
-        plain, rank = Rank(2, shared=1).layers(REAL[:16]), armed(1)
-        graph = rank.graph(REAL[:16] * 0)
-    rank.hook.steering.start(0)
-    assert all(map(torch.equal, plain, graph(REAL[:16])))
-    rank.hook.steering.apply(steer)
-    first, second = graph(REAL[:16])
-    weights = (REAL[:16] * 2).gather(1, (REAL[:16] * 2 + bias).topk(TOP_K).indices).softmax(-1)
-    assert torch.allclose(first[:, :TOP_K].sort().values, weights.sort().values, atol=1e-5)
-    assert torch.equal(first[:, TOP_K:], plain[0][:, TOP_K:]) and torch.equal(second, plain[1])
-
-
-def steering_that_fails_in_mid_run_is_undone_and_refused_while_counting_goes_on():
-    rank = started()[1]
-    with ranked(1, 2, all_to_all=True):
-        graph = rank.graph(REAL[:8])
-        plain = [weights.clone() for weights in graph(REAL[:8])]
-        rank.hook.steering.apply(TuningUpdate("1", Tuning((3,), np.array([0.5]))))
-        assert rank.state().reports.steering.actions == ("tau",) and not torch.equal(graph(REAL[:8])[0], plain[0])
-        with mock.patch.object(rank.hook.steering._steering, "shape", side_effect=TypeError("odd logits")):
-            rank.layers(REAL[:8])
-        rank.hook.steering.outgoing()
-        assert all(map(torch.equal, rank.step(16, lambda: graph(REAL[:8]), 16), plain))
-    reports = (state := rank.state()).reports
-    assert not reports.steering.actions and not reports.error and state.totals.tokens.tolist() == [8, 8]
-    assert "odd logits" in reports.steering.refusals["tau"] == reports.unavailable["steering"] == reports.steering.error
-
-
-def steering_is_refused_for_a_kernel_that_routes():
-    reports = started(backend="flashinfer_mxfp4")[0].state().reports
-    assert "fused kernel" in reports.steering.refusals["tau"] and "dry_run" not in reports.steering.refusals
-
-
-def attention_groups_without_a_common_broadcast_steer_alone_unless_they_route_each_others_tokens():
-    local = {"enable_dp_attention_local_control_broadcast": True, "cuda_graph_config": default_cuda_graph_config()}
-    with get_context().override_server_args(device="cpu", **local):
-        for rank in started(data=2):
-            report = rank.state().reports.steering
-            assert report.reads_schedule and "tau" not in report.refusals
-        for rank in started(data=2, all_to_all=False):
-            assert "same step" in rank.state().reports.steering.refusals["tau"]
-
-
-if __name__ == "__main__":
-    load_plugins()
-    if OLDER:
-        topk._post_process_topk_ids = functools.partial(mask_as_on_a_gpu, topk._post_process_topk_ids)
-    failures = {}
-    for name in sys.argv[1:]:
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-        try:
-            with get_context().override_server_args(device="cpu", cuda_graph_config=default_cuda_graph_config()):
-                globals()[name]()
-            failures[name] = ""
-        except Exception:
-            failures[name] = traceback.format_exc()
-        torch.distributed.destroy_process_group()
-    print(json.dumps(failures))
