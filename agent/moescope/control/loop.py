@@ -1,7 +1,6 @@
 """The control loop: each engine's jobs, a person's before the controller's."""
 
 import os
-from collections import deque
 from functools import partial
 
 from moescope.api.control import NOBODY, Author, EngineControl, Recommendation, Request
@@ -15,6 +14,7 @@ from moescope.control.journal import Journal
 from moescope.control.manual import carry_out, check_request
 from moescope.control.placement.placer import ACTION as PLACEMENT
 from moescope.control.placement.placer import Placer
+from moescope.control.recent import RecentWork
 from moescope.control.reconciler import Reconciler
 from moescope.errors import MoescopeError
 from moescope.exchange.rank import EngineKey
@@ -82,7 +82,11 @@ class ControlLoop:
         self.monitor = monitor
         self.journal = Journal(monitor.state_dir / "journal.jsonl")
         self._loops: dict[EngineKey, EngineLoop] = {}
-        self._jobs: deque[Job] = deque()
+        self.jobs = RecentWork[Job](
+            _REMEMBERED_JOBS,
+            displaced="too many later requests are waiting",
+            unknown="the agent does not know this request, perhaps after a restart; see `rebalance --status`",
+        )
         self._flag = monitor.folder.agent / "frozen"
         self.frozen_by_hand = os.path.exists(self._flag)
 
@@ -117,20 +121,7 @@ class ControlLoop:
     def submit(self, engine: Engine, request: Request, author: Author = NOBODY) -> Job:
         loop = self.of(engine)
         check_request(request, loop.reconciler)
-        return self.remember(loop.start(request, author))
-
-    def remember(self, job: Job) -> Job:
-        """So that whoever has asked for it can follow it."""
-        self._jobs.append(job)
-        if len(self._jobs) > _REMEMBERED_JOBS:
-            self._jobs.popleft().cancel("too many later requests are waiting")
-        return job
-
-    def job(self, id: str) -> Job:
-        for job in self._jobs:
-            if job.id == id:
-                return job
-        raise MoescopeError("the agent does not know this request, perhaps after a restart; see `rebalance --status`")
+        return self.jobs.add(loop.start(request, author))
 
     def freeze(self, frozen: bool, author: Author = NOBODY) -> None:
         """Changes that have been verified stay in force. It outlasts a restart of the agent."""

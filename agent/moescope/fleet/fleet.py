@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import secrets
 import socket
-from collections import deque
 
 from moescope.api.fleet import Card, FleetRequest, Survey
 from moescope.control.loop import ControlLoop
+from moescope.control.recent import RecentWork
 from moescope.errors import MoescopeError
 from moescope.exchange.rank import EngineKey
 from moescope.fleet.inheritance import Inheritance
@@ -31,7 +31,11 @@ class Fleet:
         self._control, self._settings, self._url, self._local_token = control, settings, url, local_token
         self._id = secrets.token_hex(8)
         self._inheritances: dict[EngineKey, Inheritance] = {}
-        self._commands: deque[Waves] = deque()
+        self.commands = RecentWork[Waves](
+            _REMEMBERED_COMMANDS,
+            displaced="too many later commands have come",
+            unknown="the agent does not know this command, perhaps after a restart",
+        )
 
     @property
     def inheritances(self) -> list[Inheritance]:
@@ -83,21 +87,11 @@ class Fleet:
         settings, token = self._settings(), self._settings.token
         if not (settings.peers and token):
             raise MoescopeError(_NO_TOKEN if settings.peers else _NO_PEERS)
-        waves = Waves(order, settings.peers, token, settings.controller.lease_seconds, self._url)
-        self._commands.append(waves)
-        if len(self._commands) > _REMEMBERED_COMMANDS:
-            self._commands.popleft().cancel("too many later commands have come")
-        return waves
-
-    def command(self, id: str) -> Waves:
-        for waves in self._commands:
-            if waves.id == id:
-                return waves
-        raise MoescopeError("the agent does not know this command, perhaps after a restart")
+        return self.commands.add(Waves(order, settings.peers, token, settings.controller.lease_seconds, self._url))
 
     def cancel_commands(self) -> None:
         """It waits for the peers to undo them, so hold no lock."""
-        for waves in list(self._commands):
+        for waves in self.commands:
             waves.cancel("the agent that carried it out was stopped", TIMEOUT_SECONDS)
 
     def close(self) -> None:

@@ -55,7 +55,7 @@ def router(agent: Agent) -> APIRouter:
     def progress(id: str) -> JobStatus:
         """How far a change or a dry run has come."""
         with monitor.lock:
-            return control.job(id).status()
+            return control.jobs.find(id).status()
 
     @routes.put("/freeze")
     def freeze(body: Freeze, author: Asker) -> Freeze:

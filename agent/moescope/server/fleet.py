@@ -95,12 +95,12 @@ def router(agent: Agent) -> APIRouter:
     def progress(id: str) -> CommandStatus:
         """How far it has come."""
         with monitor.lock:
-            return fleet.command(id).progress()
+            return fleet.commands.find(id).progress()
 
     @routes.delete("/commands/{id}")
     def cancel(id: str) -> None:
         """Undoes it, unless every pod has passed already."""
         with monitor.lock:
-            fleet.command(id).cancel("it was interrupted")
+            fleet.commands.find(id).cancel("it was interrupted")
 
     return routes

@@ -41,6 +41,6 @@ def router(agent: Agent) -> APIRouter:
     def place(request: RequestBody, author: Asker, model: str | None = None, engine: str | None = None) -> JobStatus:
         """Has the engine move its experts. /api/v1/control/actions/ID tells how far that has come."""
         with monitor.lock:
-            return control.remember(control.of(monitor.find(model, engine)).placer.start(request, author)).status()
+            return control.jobs.add(control.of(monitor.find(model, engine)).placer.start(request, author)).status()
 
     return routes
