@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,14 +10,19 @@ from typing import BinaryIO
 @contextmanager
 def replacing(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends without an error. `mode` overrides the umask."""
-    draft = path.with_name(f"{path.name}.{os.getpid()}.new")
-    draft.unlink(missing_ok=True)
+    draft = f"{path}.{os.getpid()}.new"  # The hook writes every second, and a Path is slow to make.
+    _remove(draft)
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode or 0o666), "wb") as file:
             if mode:
                 os.fchmod(file.fileno(), mode)
             yield file
-        draft.replace(path)
+        os.replace(draft, path)
     except BaseException:
-        draft.unlink(missing_ok=True)
+        _remove(draft)
         raise
+
+
+def _remove(draft: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(draft)

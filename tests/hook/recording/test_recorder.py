@@ -187,3 +187,29 @@ def test_on_a_gpu_a_step_before_a_pause_gets_its_time_and_a_capture_is_not_distu
     eventually(lambda: timed_steps(folder) == [(10, 1)])
     recorder.close()
     assert timed_steps(folder) == [(10, 2)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tokens", "in_pass", "waits"),
+    [(1, 5, True, True), (1, 5, False, False), (1, 200, True, False), (2, 5, True, False)],
+)
+def test_only_a_few_tokens_of_a_busy_sole_rank_wait_for_a_later_heartbeat(
+    folder, monkeypatch, ranks, tokens, in_pass, waits
+):
+    recorder = Recorder(identity(ranks=ranks), CPU, folder)
+    beats, due = [], threading.Semaphore(0)
+    monkeypatch.setattr(recorder._publisher._wake, "wait", lambda seconds: beats.append(seconds) or not due.acquire())
+    eventually(lambda: beats)
+    record(recorder, torch.randint(8, (2, tokens, 2)))
+    if in_pass:
+        recorder.enter(1)
+
+    seen = []
+    for beat in range(3):
+        due.release()
+        eventually(lambda beat=beat: len(beats) == beat + 2)
+        seen += [(state.beat, state.totals.tokens[0]) for state in published(folder)]
+    recorder.close()
+    due.release()
+    assert len({beat for beat, _ in seen}) == 3
+    assert [total for _, total in seen] == ([0, 0, tokens] if waits else [tokens] * 3)

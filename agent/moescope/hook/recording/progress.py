@@ -49,6 +49,7 @@ class Passes:
 
     def __init__(self, device: torch.device) -> None:
         self.paused = False
+        self.tokens = 0  # of all passes that were entered
         self._entered = 0
         self._on_host: dict[int, Pass] = {}  # by thread
         self._untimed: deque[Pass] = deque(maxlen=_AHEAD)
@@ -69,11 +70,17 @@ class Passes:
         """The pass that this thread is in."""
         return self._on_host.get(threading.get_ident())
 
+    def is_in_pass(self) -> bool:
+        """Whether any thread, or the device, is in one."""
+        return bool(self._on_host or (self._queue and self._queue.waiting()))
+
     def enter(self, tokens: int, context: int, checking: bool) -> None:
-        self.read_times()
+        if self._untimed:
+            self.read_times()
         number = self._entered + 1
         self._on_host[threading.get_ident()] = Pass(number, tokens, context, checking, time.monotonic(), [self._mark()])
         self._entered = number
+        self.tokens += tokens
 
     def mark_experts(self) -> None:
         """Call it before and after the experts of one layer."""

@@ -22,7 +22,10 @@ from moescope.hook.recording.ring import Ring, SlotInfo, Slots
 from moescope.routing.steps import Array, Steps
 from moescope.routing.variety import Variety
 
-INTERVAL = 1.0  # Each publishing holds the GIL for about a millisecond.
+INTERVAL = 1.0  # between heartbeats
+# Publishing steps holds the GIL for a millisecond or two, however few they are. So while a slow engine goes on, its
+# steps may wait for a later heartbeat, until they have enough tokens to change a verdict.
+_WORTHWHILE_TOKENS, _MOST_BEATS = 128, 3
 
 log = logging.getLogger("moescope")
 
@@ -52,6 +55,7 @@ class Publisher:
         self._drops = drops
         self._variety = Variety()
         self._untimed: deque[SlotInfo] = deque(maxlen=64)  # steps that were published before their time was known
+        self._taken_at = 0  # the passes' tokens when steps were last published
         self.leaving = self._warned = self._closed = False
         self._busy = threading.Lock()
         self._wake = threading.Event()
@@ -69,14 +73,15 @@ class Publisher:
         self._wake = threading.Event()
         self.writer.close()
 
-    def publish(self, *, last: bool = False) -> None:
-        """Publishes the finished slots and a heartbeat. Never raises."""
+    def publish(self, *, last: bool = False, steps: bool = True) -> None:
+        """Publishes the finished slots, unless their `steps` are to wait, and a heartbeat. Never raises."""
         with self._busy:
             if self._closed:
                 return
             try:
                 self._add_late_times()
-                for ring in self.rings:
+                self._taken_at = self._passes.tokens if steps else self._taken_at
+                for ring in self.rings if steps else ():
                     for _ in range(ring.size):  # An engine that never pauses must not hold back the heartbeat.
                         if (slots := ring.take()) is None:
                             break
@@ -101,10 +106,18 @@ class Publisher:
                 self._wake.set()
 
     def _run(self) -> None:
+        waited, is_woken = 0, True
         while not self._closed:
-            self.publish(last=self.leaving)
-            self._wake.wait(INTERVAL)
+            may_wait = not (is_woken or self.leaving) and waited + 1 < _MOST_BEATS and self._more_is_worth_waiting_for()
+            waited = waited + 1 if may_wait else 0
+            self.publish(last=self.leaving, steps=not may_wait)
+            is_woken = self._wake.wait(INTERVAL)
             self._wake.clear()
+
+    def _more_is_worth_waiting_for(self) -> bool:
+        """The agent matches the steps of several ranks by their heartbeats, so only an engine's sole rank waits."""
+        is_alone = self.writer.identity.ranks == 1
+        return is_alone and self._passes.is_in_pass() and self._passes.tokens - self._taken_at < _WORTHWHILE_TOKENS
 
     def _add_late_times(self) -> None:
         """A step whose counts went ahead of its time gets a second record, which has no tokens."""

@@ -41,6 +41,7 @@ from moescope.routing.steps import Array
 log = logging.getLogger("moescope")
 
 _inference_mode = partial(torch._C._InferenceMode, True)  # torch.inference_mode wraps it, at several times its cost.
+_STEERING = frozenset(ROUTER_ACTIONS)
 _CAPTURED = "Steps that are replayed from a CUDA graph of the whole model are not counted; turn those graphs off."
 
 
@@ -56,8 +57,8 @@ class Step:
 class Guard:
     """`with recorder.guard:` keeps an error in its block from the engine, and stops the recording instead."""
 
-    # Code that torch.compile traces, which includes all that runs in a layer of vLLM or SGLang, has a plain `try`
-    # instead: that costs nothing, and does not depend on which context managers a version of Dynamo can trace.
+    # Small methods that run in every step have a plain `try` instead, which costs nothing. So does all that runs in a
+    # layer of vLLM or SGLang, since not every version of Dynamo can trace a context manager.
     fail: Callable[[Exception], None]
 
     def __enter__(self) -> None:
@@ -139,15 +140,20 @@ class Recorder:
         `context`: the tokens that the requests hold, if it is known. `checking`: some of the tokens are a check's.
         """
         self._entered += 1
-        with self.guard:
+        try:
             if self._may_record():
                 with self._lock:
                     self._passes.enter(tokens, context, checking)
+        except Exception as error:
+            self.fail(error)
 
     def leave(self, *, timed: bool = True) -> None:
         """The pass has returned or raised. One that has raised is not `timed`."""
-        with self.guard, self._lock:
-            self._passes.leave(timed=timed)
+        try:
+            with self._lock:
+                self._passes.leave(timed=timed)
+        except Exception as error:
+            self.fail(error)
 
     def time_experts(self, original: Method) -> Method:
         """Wraps the experts of one layer, where they wait for no other rank and every rank has the same work in them.
@@ -169,10 +175,12 @@ class Recorder:
 
     def begin(self, tokens: int, *, timed: bool = True) -> Step | None:
         """Starts to record `tokens` rows. None means: record nothing. One rank per scheduler should be `timed`."""
-        with self.guard:
+        try:
             if self._may_record():
                 sample = self._sampler.pick(tokens, always=self.tap is not None)
                 return Step(sample, self._passes.current() if timed else None)
+        except Exception as error:
+            self.fail(error)
         return None
 
     def end(
@@ -350,7 +358,7 @@ class Recorder:
     def _is_steered(self) -> bool:
         """Steering moves routes on purpose, and a cooled-down expert can force a tie, so no route is examined then."""
         report = self.reports.steering
-        return report is not None and any(action in ROUTER_ACTIONS for action in report.actions)
+        return report is not None and not _STEERING.isdisjoint(report.actions)
 
     def _leave_parent(self) -> None:
         # The child has the parent's unpublished counts but not its thread. It starts afresh if it ever runs a step.

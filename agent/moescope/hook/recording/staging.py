@@ -75,14 +75,18 @@ class Staging:
     ) -> None:
         """In layer `row`: ids [T, k] and logits [T, E] of the batch's tokens from `start` on. Never raises.
 
-        Columns beyond k and E, those of shared experts, are left out. Of several microbatches, one is `sampled`.
+        Columns beyond k and E, those of shared experts, are left out. Anything narrower than E is no logits: vLLM's
+        transformers backend passes the chosen weights in their place. Of several microbatches, one is `sampled`.
         """
         if not self._wants_ids:
             return
         try:
-            if logits is None:
+            if not (self._wants_logits and sampled):
+                logits = None
+            elif logits is None or logits.shape[-1] < self._experts:
+                logits = None
                 self._without_logits.add(row)
-            self._take(row, ids, logits if self._wants_logits and sampled else None, start, sampled)
+            self._take(row, ids, logits, start, sampled)
         except Exception as error:
             self._recorder.fail(error)
 

@@ -106,7 +106,7 @@ def _positions(computed: Array, prefilling: Array) -> list[int | None]:
 
 def _phase(prefilling: Array, requests: list[str] | None) -> int:
     """From one flag for each request. With their ids, checks are left out."""
+    flags = prefilling.tolist()  # After a pass has flushed the caches, any call into NumPy's own loops costs more.
     if requests is not None:
-        prefilling = prefilling[[at for at, request in enumerate(requests) if not check_id(request)]]
-    count = np.count_nonzero(prefilling)
-    return DECODE if not count else PREFILL if count == len(prefilling) else MIXED
+        flags = [flags[at] for at, request in enumerate(requests) if not check_id(request)]
+    return DECODE if not any(flags) else PREFILL if all(flags) else MIXED

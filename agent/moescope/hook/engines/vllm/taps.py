@@ -109,8 +109,7 @@ def _around_router(runner: Any, row: int, tap: Tap | None, steering: Steering | 
             chosen: torch.Tensor = routes[1]
             if zero_experts:  # They do no work, and come back as expert 0 with no weight.
                 chosen = chosen.masked_fill((chosen == 0) & (routes[0] == 0), experts)
-            # The transformers backend routes by itself, and passes the chosen weights in place of logits.
-            tap(chosen, logits if logits is not None and logits.shape[-1] >= experts else None)
+            tap(chosen, logits)
         return routes
 
     return compute_routing
