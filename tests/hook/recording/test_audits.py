@@ -250,12 +250,12 @@ def test_staged_logits_are_examined_as_densely(folder, size, replayed):
 def test_the_samples_in_between_find_nan_and_leave_the_entropy_alone(make):
     recorder, logits = make(), torch.zeros(DEPTH, 64, EXPERTS)
     logits[2, :, 5] = torch.nan
-    for _ in range(17):  # The first is sampled for itself alone.
+    for _ in range(16):
         step = recorder.begin(64)
         sampled = step.sample and logits[:, step.sample.rows]
         recorder.end(step, PREFILL, logits.topk(TOP_K).indices, sampled)
     tally = totals(recorder)
     (update,) = Reader(recorder.folder).poll().updates
     nonfinite = np.concatenate([batch.steps.nonfinite for batch in update.batches])
-    assert nonfinite[1:, 2].reshape(8, 2).any(axis=1).all() and not np.delete(nonfinite, 2, axis=1).any()
-    assert tally.entropy_weight[0] == 1088 and tally.entropy[0] / 1088 == pytest.approx(np.log(EXPERTS))
+    assert nonfinite[:, 2].reshape(8, 2).any(axis=1).all() and not np.delete(nonfinite, 2, axis=1).any()
+    assert tally.entropy_weight[0] == 1024 and tally.entropy[0] / 1024 == pytest.approx(np.log(EXPERTS))

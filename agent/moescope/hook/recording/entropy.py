@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -27,8 +28,8 @@ _CELLS = 4096  # logits examined per layer and sample
 _MIN_ROWS = 16
 _EVERY_TOKENS = 512
 _EVERY_STEPS = 8
-# A step is taken for one with a prompt if it has this many tokens, and differs from the last by this share of them.
-_PROMPT_TOKENS, _PROMPT_CHANGE = 16, 1 / 8
+# A step is taken to hold a prompt if it has this many tokens, and one of the last few had this share of them or less.
+_PROMPT_TOKENS, _DECODE_SHARE = 16, 7 / 8
 # Between those samples, cheaper ones look only for logits that are not finite: about 8 rows in any 128 tokens.
 _FINITE_TOKENS, FEW_ROWS = 128, 8
 _GOLDEN = 0.618034  # Its multiples spread evenly over 0 to 1, and never repeat.
@@ -106,13 +107,14 @@ class Sampler:
     def __init__(self, experts: int) -> None:
         self._rows = sample_rows(experts)
         self._credit = self._due = 0.0
-        self._samples = self._covered = self._last_tokens = 0
+        self._samples = self._covered = 0
+        self._recent: deque[int] = deque(maxlen=_EVERY_STEPS)  # tokens of the latest steps
 
     def pick(self, tokens: int, *, always: bool = False) -> Sample | None:
         now = time.monotonic()
-        if tokens >= _PROMPT_TOKENS and abs(tokens - self._last_tokens) > tokens * _PROMPT_CHANGE:
-            always = True
-        self._last_tokens = tokens
+        if tokens:
+            self._recent.append(tokens)
+        always = always or (tokens >= _PROMPT_TOKENS and min(self._recent) <= tokens * _DECODE_SHARE)
         share = 1.0 if always or now > self._due else min(1.0, max(tokens / _EVERY_TOKENS, 1 / _EVERY_STEPS))
         self._credit += share
         self._covered -= tokens  # what is left of the tokens that the last sample speaks for
