@@ -91,7 +91,7 @@ class CpuGraph(TorchDispatchMode):
                 memory.copy_(value)
 
 
-def capture(function, *examples, warm_up=True):
+def capture(function, *examples, warm_up=True, pool=None):
     """`function` of tensors like `examples`, as a graph. As in an engine, it first runs outside one."""
     inputs = [example.clone() for example in examples]
     if inputs[0].is_cpu:
@@ -106,7 +106,7 @@ def capture(function, *examples, warm_up=True):
             with torch.cuda.stream(side):
                 function(*inputs)
         torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool):
             outputs = function(*inputs)
 
     def replay(*values):

@@ -182,6 +182,22 @@ def test_microbatches_that_take_turns_in_the_layers_are_kept_apart(folder, devic
     engine.assert_exact()
 
 
+def test_graphs_of_one_layer_each_that_share_their_memory_count_exactly(folder, device):
+    """That is how engines capture passes whose attention runs outside the graphs."""
+    engine, pool = Engine(folder, device), torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+    engine(engine.batch(32))
+    pieces = {
+        size: [
+            capture(partial(engine.layer, row), engine.batch(size), warm_up=False, pool=pool) for row in range(LAYERS)
+        ]
+        for size in (32, 8)
+    }
+
+    assert engine.kernels[-LAYERS:-1] == [0] * (LAYERS - 1)
+    engine.serve(lambda states: [piece(states) for piece in pieces[len(states)]], 8, 32, 8, 32)
+    engine.assert_exact()
+
+
 def test_a_graph_does_not_hold_large_logits(folder, device):
     engine = Engine(folder, device)
     engine(engine.batch(8))
