@@ -110,11 +110,11 @@ class Staging:
             self._step_ids(tokens).fill_(-1)
             if self._recomputation:
                 self._recomputation.begin(tokens)
-        if not self._replayed:
-            self._wants_ids = step is not None
+        self._wants_ids = self._replayed or step is not None
+        if step is not None and not self._replayed:
             self._take, on_trial = self._deferral.for_eager_step(tokens)
-            self._wants_logits = step is not None and (checking or on_trial or step.sample is not None)
-            takes_entropy = step is not None and step.sample is not None and step.sample.weight
+            self._wants_logits = checking or on_trial or step.sample is not None
+            takes_entropy = step.sample is not None and step.sample.weight
             self._kept = self._logits.shape[1] if checking else self._rows if takes_entropy else _FINITE_ROWS
         return step
 
