@@ -13,7 +13,7 @@ imagePullSecrets: []
 # monitored too, with the thresholds in force when they were created, but get no reloads, pinned baseline or automation.
 namespaces: []
 
-# The agent's settings (docs/settings.md). Running pods take up a change within two minutes.
+# The agent's settings (docs/reference/settings.md). Running pods take up a change within two minutes.
 # On the command line a fraction needs --set-json, since --set reads it as text.
 # They become a ConfigMap, so `check.api_key` is refused; docs/kubernetes.md shows how to pass that from a Secret.
 settings: {}

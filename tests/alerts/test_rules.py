@@ -61,11 +61,11 @@ def test_every_condition_has_an_alert_of_its_severity():
 
 def test_every_alert_has_a_runbook_with_a_command_and_a_line_in_the_manual():
     assert {path.stem for path in RULES.with_name("runbooks").iterdir()} == set(ALERTS)
-    manual = (ROOT / "docs/alerts.md").read_text()
+    manual = (ROOT / "docs/reference/alerts.md").read_text()
     for name, rule in ALERTS.items():
         link = rule["annotations"]["runbook_url"]
         assert "```sh" in (ROOT / link).read_text(), name
-        assert f"[{name}](../{link})" in manual
+        assert f"[{name}](../../{link})" in manual
 
 
 def test_one_setting_moves_every_runbook_link(tmp_path):

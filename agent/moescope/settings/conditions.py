@@ -1,4 +1,4 @@
-"""Every threshold behind a condition. docs/conditions.md gives the reasons for the defaults."""
+"""Every threshold behind a condition. docs/reference/conditions.md says how they are used."""
 
 from __future__ import annotations
 

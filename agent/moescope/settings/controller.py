@@ -1,4 +1,4 @@
-"""The controller's limits. docs/rebalancing.md gives the reasons for the defaults."""
+"""The controller's limits. docs/steer.md says how they are used."""
 
 from __future__ import annotations
 
