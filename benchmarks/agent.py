@@ -1,121 +1,141 @@
-"""The agent's CPU and memory under 8 data-parallel ranks at 50 steps a second each, and the cost of its scrapes."""
+"""The agent's CPU and memory beside those of release 0.1.0 in the same run, and the cost of its scrapes.
+
+Each argument is a load to measure instead of the usual two: LAYERS,EXPERTS[,RANKS[,STEPS]], such as 94,128,4.
+"""
 
 import contextlib
-import statistics
+import os
+import subprocess
+import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
 
-from moescope.exchange.folder import Folder
-from moescope.exchange.writer import RankWriter
-from moescope.routing.placement import Placement
-from tests.support.agent import eventually, identity, parse, random_steps, running_agent
-from tests.support.nvml import FakeNvml
+from benchmarks.deployment import cpu_seconds, cpu_shares, deployment, machine, milliseconds
+from benchmarks.ranks import Load
+from moescope.settings.check import CheckSettings
+from tests.support.agent import eventually, parse, process, running_agent
 
-RANKS, STEPS, BEAT, TOKENS = 8, 50, 1.0, 64
-WARM_SECONDS = 130  # until the window and the page's history are full
-SECONDS = 60
+RELEASE = "3cd5a19"
+ROOT = Path(__file__).parent.parent
+LOADS = Load(61, 256), Load(122, 1280)  # The second has ten times the series.
+WARM_SECONDS = 65  # until the window is full
+SECONDS = 60  # By their end the page's history is full too.
+PATHS = ("/metrics", "/metrics/experts", "/api/v1/status", "/api/v1/heatmap", "/api/v1/history?layer=3")
+SCRAPE = "`/metrics/experts` with gzip, ms"
+TARGETS = {"CPU over 0.1.0's": 0.5, "Memory over 0.1.0's": 1, "That scrape over `generate_latest`": 0.05}
 
 
-class Ranks:
-    """Writers that publish as the hook's thread does, with every signal that it has."""
-
-    def __init__(self, folder, layers, experts):
-        self.writers = []
-        for rank in range(RANKS):
-            who = identity(range(layers), experts, 8, "deepseek-ai/DeepSeek-V3", rank=rank, ranks=RANKS, home=rank)
-            self.writers.append(RankWriter(folder, who))
-            self.writers[-1].placement = Placement.in_order(layers, experts, RANKS)
-        self.batches = []
-        for seed in range(3):
-            steps = random_steps(who.model, STEPS, TOKENS, seed)
-            each = steps.tokens.astype(np.float32)
-            logits = {"entropy": 4 * each, "entropy_weight": each, "sampled": each / 32, "nonfinite": 0 * each}
-            self.batches.append(replace(steps, counts=steps.counts.astype(np.uint8), distinct=each[:, 0] / 2, **logits))
-        self.beats, self.counts = 0, 0
-
-    def beat(self, pause=0.0):
-        """Real ranks publish on their own clocks, so these take turns, `pause` seconds apart."""
-        self.beats += 1
-        for rank, writer in enumerate(self.writers):
-            time.sleep(pause)
-            steps = self.batches[(self.beats + rank) % len(self.batches)]
-            writer.add(steps)
-            writer.publish()
-            self.counts = self.counts + steps.counts.sum(axis=0, dtype=np.int64)
+def installed(source, bytecode):
+    """The variables under which Python runs that source tree from bytecode, as it does an installed package."""
+    paths = os.pathsep.join(map(str, (source / "agent", source / "rebalance", ROOT)))
+    variables = os.environ | {"PYTHONPATH": paths, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+    imports = "import moescope.cli.main, moescope.cli.agent, moescope.server.serving"
+    subprocess.run([sys.executable, "-c", imports], env=variables, check=True)
+    return variables
 
 
 @contextlib.contextmanager
-def deployment(layers, experts):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as root, tempfile.TemporaryDirectory() as home:
-        folder = Folder(Path(root))
-        with running_agent(folder, env=FakeNvml(home, gpus=RANKS).env) as agent:
-            yield agent, Ranks(folder, layers, experts)
+def release(load, bytecode):
+    """Its agent, with the same steps from its own writers."""
+    with machine(load) as (folder, home, own):
+        archive = subprocess.check_output(["git", "archive", RELEASE, "agent", "rebalance"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", home], input=archive, check=True)
+        variables = installed(Path(home), bytecode) | own
+        ranks = [sys.executable, "-m", "benchmarks.ranks", folder.root, *load]
+        with running_agent(folder, env=variables) as agent, process(ranks, env=variables):
+            yield agent
 
 
-def run(agent, ranks, seconds):
-    """Percent of a core, with both endpoints scraped every 5 s."""
-    own = psutil.Process(agent.process.pid)
-    started, spent = time.monotonic(), sum(own.cpu_times()[:2])
-    for beat in range(int(seconds / BEAT)):
-        ranks.beat(0.8 * BEAT / RANKS)
-        if beat % 5 == 0:
-            agent.get("/metrics"), agent.get("/metrics/experts")
-        time.sleep(max(0, started + (beat + 1) * BEAT - time.monotonic()))
-    return 100 * (sum(own.cpu_times()[:2]) - spent) / (time.monotonic() - started)
+def check_share(agent):
+    """Percent of a core for a round of checks at the usual interval, which is longer than this benchmark."""
+
+    def rounds():
+        return agent.value("moe_checks_total", verdict="same")
+
+    before, started, spent = rounds(), time.monotonic(), cpu_seconds(agent)
+    agent.write("POST", "/api/v1/check").raise_for_status()
+    while agent.get("/api/v1/check").json()["running"]:
+        time.sleep(0.5)
+    during, seconds = cpu_seconds(agent) - spent, time.monotonic() - started
+    time.sleep(seconds)
+    otherwise = cpu_seconds(agent) - spent - during
+    assert rounds() == before + 1
+    return 100 * (during - otherwise) / CheckSettings().interval_seconds
 
 
-def milliseconds(work, times=15):
-    def once():
-        started = time.perf_counter()
-        work()
-        return 1000 * (time.perf_counter() - started)
-
-    return statistics.median(once() for _ in range(times))
-
-
-class Plain:
-    """The same series from a custom collector, which is the faster way to use prometheus-client."""
-
-    def __init__(self, counts):
-        self.counts = counts
-
-    def collect(self):
-        family = CounterMetricFamily("moe_expert_routes", "Routes.", labels=["model", "engine", "layer", "expert"])
-        for layer, row in enumerate(self.counts.tolist()):
-            for expert, routes in enumerate(row):
-                family.add_metric(["deepseek-ai/DeepSeek-V3", "vllm", str(layer), str(expert)], routes)
-        yield family
+def request_cost(agent, path, encoding):
+    """Milliseconds of CPU at both ends: the client's include reading the answer and unpacking it."""
+    headers = {"Accept-Encoding": encoding}
+    return milliseconds(
+        lambda: agent.http.get(path, headers=headers), 25, lambda: cpu_seconds(agent) + time.thread_time()
+    )
 
 
-def measure(layers, experts):
-    with deployment(layers, experts) as (agent, ranks):
-        run(agent, ranks, WARM_SECONDS)
-        figures = {"CPU, % of a core": run(agent, ranks, SECONDS)}
-        figures["Resident memory, MiB"] = psutil.Process(agent.process.pid).memory_info().rss / 2**20
-        eventually(lambda: agent.value("moe_tokens_total", layer="0") == ranks.beats * RANKS * STEPS * TOKENS)
-        figures["Series of `/metrics`"] = len(parse(agent.get("/metrics").text))
-        plain = {"Accept-Encoding": "identity"}
-        for path in ("/metrics", "/metrics/experts", "/api/v1/status", "/api/v1/heatmap", "/api/v1/history?layer=3"):
-            figures[f"`{path}`, ms"] = milliseconds(lambda path=path: agent.http.get(path, headers=plain))
-        figures["`/metrics/experts` with gzip, ms"] = milliseconds(lambda: agent.get("/metrics/experts"))
-        figures["Plain `generate_latest`, no HTTP, ms"] = milliseconds(lambda: generate_latest(Plain(ranks.counts)), 5)
-        figures["Counts lost"] = np.abs(agent.counts() - ranks.counts).sum()
-        return figures
+def plain_cost(text):
+    """Of the same series from a custom collector, which is the faster way to use prometheus-client."""
+    families = list(text_string_to_metric_families(text))
+    series = [(family, [(*sample.labels.values(), sample.value) for sample in family.samples]) for family in families]
+
+    class Plain:
+        def collect(self):
+            for family, rows in series:
+                own, (name, labels, *_) = (
+                    type(family)(family.name, family.documentation, family.type),
+                    family.samples[0],
+                )
+                for *values, value in rows:
+                    own.add_sample(name, dict(zip(labels, values, strict=True)), value)
+                yield own
+
+    return milliseconds(lambda: generate_latest(Plain()), 5, time.thread_time)
+
+
+def measure(load, bytecode):
+    with deployment(load, installed(ROOT, bytecode)) as (agent, ranks):
+        with release(load, bytecode) as old, ranks.running():
+            cpu_shares([agent, old], WARM_SECONDS)
+            cpu, old_cpu = cpu_shares([agent, old], SECONDS)
+            checks = check_share(agent) if load.steps else 0.0  # An idle engine is not checked.
+            memory, old_memory = (psutil.Process(each.process.pid).memory_info().rss / 2**20 for each in (agent, old))
+            for each in (agent, old) if load.steps else ():
+                assert each.value("moe_baseline_ready") == 1 and each.series("moe_drift"), "it is not judging"
+            times = {f"`{path}`, ms": request_cost(agent, path, "identity") for path in PATHS}
+            times |= {f"`{path}` with gzip, ms": request_cost(agent, path, "gzip") for path in PATHS[:2]}
+            texts = {path: agent.get(path).text for path in PATHS[:2]}
+        plain = plain_cost(texts["/metrics/experts"])
+        eventually(lambda: np.array_equal(agent.counts(), ranks.counts))
+    ratios = (cpu + checks) / old_cpu, memory / old_memory, times[SCRAPE] / plain
+    return {
+        "CPU, % of a core": cpu + checks,
+        "Of that, for checks": checks,
+        "CPU of 0.1.0": old_cpu,
+        "Resident memory, MiB": memory,
+        "Memory of 0.1.0": old_memory,
+        **{f"Series of `{path}`": len(parse(text)) for path, text in texts.items()},
+        **times,
+        "Plain `generate_latest`, no HTTP, ms": plain,
+        **{f"{name} (target {limit})": ratio for (name, limit), ratio in zip(TARGETS.items(), ratios, strict=True)},
+    }
 
 
 def main():
-    small, large = measure(61, 256), measure(122, 1280)
-    print("| | 61 x 256 | 122 x 1,280 |\n|---|---|---|")
-    for name in small:
-        cells = (f"{value:,.1f}" if isinstance(value, float) else f"{value:,}" for value in (small[name], large[name]))
-        print(f"| {name} | {' | '.join(cells)} |")
+    loads = [Load(*map(int, argument.split(","))) for argument in sys.argv[1:]] or LOADS
+    with tempfile.TemporaryDirectory() as bytecode:
+        columns = [measure(load, bytecode) for load in loads]
+    print(f"| | {' | '.join(map(str, loads))} |\n{'|---' * (len(loads) + 1)}|")
+    for name in columns[0]:
+        values = (column[name] for column in columns)
+        print(f"| {name} | {' | '.join(f'{value:.3g}' if value < 100 else f'{value:,.0f}' for value in values)} |")
+    if loads == LOADS:
+        print(
+            f"\nAt ten times the series, that scrape takes {columns[1][SCRAPE] / columns[0][SCRAPE]:.1f} times as long (target 10)."
+        )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.agent import deployment, milliseconds, run
+from benchmarks.deployment import deployment, milliseconds
+from benchmarks.ranks import Load
 from tests.support.agent import eventually, free_port, process
 
 BIN = Path(sys.executable).parent
@@ -42,11 +43,11 @@ def demo_seconds(environment):
 def main():
     trace = str(files("moescope") / "demo" / "granite.npz")
     print("| Command | Time |\n|---|---|")
-    with deployment(61, 256) as (agent, ranks), tempfile.TemporaryDirectory() as home:
+    with deployment(Load(61, 256)) as (agent, ranks), ranks.running(), tempfile.TemporaryDirectory() as home:
         # An installed package has its bytecode.
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{home}/bytecode"}
         watched = environment | {"MOESCOPE_DIR": agent.get("/api/v1/status").json()["dir"]}
-        run(agent, ranks, 2)
+        time.sleep(3)
         for command in COMMANDS:
             program, *arguments = shlex.split(command.replace("TRACE", shlex.quote(trace)))
 
@@ -54,7 +55,7 @@ def main():
                 done = subprocess.run(command, cwd=home, env=watched, capture_output=True, text=True)
                 assert done.returncode < 2, done.stderr
 
-            once(), ranks.beat()
+            once()
             print(f"| `{command}` | {milliseconds(once, 7):,.0f} ms |", flush=True)
         print(f"| `moescope demo`, to a full heatmap | {1000 * demo_seconds(environment):,.0f} ms |")
 

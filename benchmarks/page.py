@@ -6,7 +6,8 @@ import time
 
 from playwright.sync_api import sync_playwright
 
-from benchmarks.agent import deployment, run
+from benchmarks.deployment import cpu_shares, deployment
+from benchmarks.ranks import Load
 from tests.support.browser import QUIET
 
 SECONDS = 10
@@ -26,13 +27,13 @@ def main():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
         for layers, experts in ((24, 32), (61, 256), (94, 512)):
-            with deployment(layers, experts) as (agent, ranks), browser.new_page() as page:
-                run(agent, ranks, 2)
+            with deployment(Load(layers, experts)) as (agent, ranks), ranks.running(), browser.new_page() as page:
+                time.sleep(3)
                 first = statistics.median(first_heatmap(page, agent.url) for _ in range(LOADS))
                 page.click("#heatmap")
                 session = page.context.new_cdp_session(page)
                 session.send("Performance.enable", {"timeDomain": "threadTicks"})
-                cpu = run(agent, ranks, SECONDS)
+                [cpu] = cpu_shares([agent], SECONDS)
                 spent = {
                     metric["name"]: metric["value"] for metric in session.send("Performance.getMetrics")["metrics"]
                 }
