@@ -107,10 +107,16 @@ def test_no_reader_starts_unasked_and_one_that_cannot_start_does_not_stop_the_en
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"[" * 100_000, b'{"beat": 1, "problem": null, "gpus": [{"index": "x"}]}'], ids=len
+    "content", [b"", b"[" * 100_000, b'{"version": 1, "beat": 1, "problem": null, "gpus": [{"index": "x"}]}'], ids=len
 )
 def test_damaged_readings_are_named(folder, collector, content):
     folder.gpu_reader.touch()
     folder.gpu_readings.write_bytes(content)
     with pytest.raises(MoescopeError, match="cannot use the GPU reader's file"):
         list(collector.collect())
+
+
+def test_readings_of_another_format_are_refused(folder, collector):
+    folder.gpu_reader.touch()
+    folder.gpu_readings.write_bytes(b'{"version": 2, "beat": 1, "problem": null, "gpus": []}')
+    assert "format 2, not 1: use one moescope release on both sides" in collector.problem

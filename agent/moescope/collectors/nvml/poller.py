@@ -12,6 +12,7 @@ from moescope.collectors.nvml.device import Device, Reading
 from moescope.collectors.nvml.library import GpuDown, device_count, session
 
 INTERVAL = 5.0  # seconds between readings, a third of the usual scrape interval
+REPORT_VERSION = 1  # of the file in which `reader` hands a Report to `relay`
 # XIDs that a program causes, such as a bad address. They do not make the GPU suspect.
 _APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
 # Opening NVML takes seconds on a node with many GPUs, which is no hang.

@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 
 from moescope.atomic import replacing
-from moescope.collectors.nvml.poller import INTERVAL, Poller
+from moescope.collectors.nvml.poller import INTERVAL, REPORT_VERSION, Poller
 from moescope.exchange.folder import Folder, read_small
 
 _REPORT_SECONDS = 0.5  # Short, since an engine that loses a GPU soon ends, and this process with it.
@@ -41,7 +41,7 @@ def main(folder: Folder) -> None:
     poller.start()
     while True:
         with suppress(OSError), replacing(folder.gpu_readings, 0o644) as file:  # A full folder may have room later.
-            file.write(json.dumps(poller.report(), default=vars).encode())
+            file.write(json.dumps({"version": REPORT_VERSION, **vars(poller.report())}, default=vars).encode())
         time.sleep(_REPORT_SECONDS)
 
 

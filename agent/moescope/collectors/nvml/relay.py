@@ -10,7 +10,7 @@ from dataclasses import replace
 import msgspec
 
 from moescope.atomic import replacing
-from moescope.collectors.nvml.poller import GpuState, Report
+from moescope.collectors.nvml.poller import REPORT_VERSION, GpuState, Report
 from moescope.exchange.folder import Folder, read_small
 from moescope.exchange.rank import as_label
 from moescope.exchange.users import ENGINE_UID, check_owner
@@ -58,7 +58,10 @@ class Relay:
         path = self._folder.gpu_readings
         check_owner(path, path.lstat().st_uid, ENGINE_UID)
         # The standard library's JSON has NaN, which stands for what a GPU does not report.
-        report = msgspec.convert(json.loads(read_small(path)), Report)
+        stored = msgspec.convert(json.loads(read_small(path)), dict)
+        if (version := stored.get("version")) != REPORT_VERSION:
+            raise ValueError(f"it has format {version}, not {REPORT_VERSION}: use one moescope release on both sides")
+        report = msgspec.convert(stored, Report)
         return replace(report, gpus=[_labelled(gpu) for gpu in report.gpus])
 
 
