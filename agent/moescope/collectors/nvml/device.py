@@ -50,6 +50,9 @@ class Device:
         self.index: int | None = ask(nvml.nvmlDeviceGetIndex, self._board, unknown=None)
         self.uuid: str = ask(nvml.nvmlDeviceGetUUID, self._handle, unknown="")
         self.name: str = ask(nvml.nvmlDeviceGetName, self._handle, unknown="")
+        self._max_sm_clock = ask(nvml.nvmlDeviceGetMaxClockInfo, self._board, nvml.NVML_CLOCK_SM) * 1e6
+        numa_node = ask(nvml.nvmlDeviceGetNumaNodeId, self._board)
+        self._numa_node = numa_node if numa_node >= 0 else self._host_numa_node()
         self._nvlink = links.NvlinkMeter(self._board)
 
     @contextmanager
@@ -80,7 +83,6 @@ class Device:
         memory = memory or ask(nvml.nvmlDeviceGetMemoryInfo, self._handle, unknown=None)
         reasons = ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, board, unknown=None)
         ecc = nvml.nvmlDeviceGetTotalEccErrors
-        numa_node = ask(nvml.nvmlDeviceGetNumaNodeId, board)
         return Reading(
             utilisation=rates.gpu / 100 if rates else math.nan,
             memory_busy=rates.memory / 100 if rates else math.nan,
@@ -90,7 +92,7 @@ class Device:
             power_limit=ask(nvml.nvmlDeviceGetEnforcedPowerLimit, board) / 1000,
             temperature=self._temperature(),
             sm_clock=ask(nvml.nvmlDeviceGetClockInfo, board, nvml.NVML_CLOCK_SM) * 1e6,
-            max_sm_clock=ask(nvml.nvmlDeviceGetMaxClockInfo, board, nvml.NVML_CLOCK_SM) * 1e6,
+            max_sm_clock=self._max_sm_clock,
             memory_clock=ask(nvml.nvmlDeviceGetClockInfo, board, nvml.NVML_CLOCK_MEM) * 1e6,
             throttled=None if reasons is None else tuple(r for r, bits in THROTTLE_REASONS.items() if reasons & bits),
             pcie=links.pcie(board),
@@ -98,7 +100,7 @@ class Device:
             nvlink=self._nvlink.read(),
             ecc_corrected=ask(ecc, board, nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, nvml.NVML_VOLATILE_ECC),
             ecc_uncorrected=ask(ecc, board, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC),
-            numa_node=numa_node if numa_node >= 0 else self._host_numa_node(),
+            numa_node=self._numa_node,
         )
 
     def _host_numa_node(self) -> float:

@@ -16,6 +16,7 @@ from moescope.collectors.nvml.library import ask, field
 _PCIE_LANE = {1: 250e6, 2: 500e6, 3: 984.6e6, 4: 1969.2e6, 5: 3938.5e6, 6: 7562.5e6}
 # NVML gives a link's raw speed, but counts only payload. An H200 has 478 GB/s raw, and peaks at 370 to 390.
 _NVLINK_PAYLOAD = 0.8
+_SURVEY_EVERY = 6  # readings. Asking each NVLink whether it is up takes as many calls as all else in a reading.
 _ALL_LINKS = 0xFFFFFFFF
 # NVML_GPM_METRIC_C2C_TOTAL_TX_PER_SEC and its RX, in MiB, which older bindings do not name.
 _C2C_METRICS = (100, 101)
@@ -79,16 +80,17 @@ class NvlinkMeter:
     def __init__(self, board: Any) -> None:
         self._board = board
         self._before = (-math.inf, math.nan, math.nan)
+        self._readings = 0
+        self._active: list[int] = []
+        self._capacity = math.nan
 
     def read(self) -> Link:
-        board = self._board
-        links = _numbered(board, nvml.NVML_FI_DEV_NVLINK_LINK_COUNT)
-        active = [link for link in links if ask(nvml.nvmlDeviceGetNvLinkState, board, link, unknown=0)]
+        if self._readings % _SURVEY_EVERY == 0:
+            self._survey()
+        self._readings += 1
+        board, active, capacity = self._board, self._active, self._capacity
         if not active:
             return Link()
-        speed = field(board, nvml.NVML_FI_DEV_NVLINK_GET_SPEED, active[0])
-        if math.isnan(speed):
-            speed = field(board, nvml.NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON)
         sent = field(board, nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, _ALL_LINKS) * 1024
         received = field(board, nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, _ALL_LINKS) * 1024
         if math.isnan(sent):  # NVLink 5 counts in other fields
@@ -96,10 +98,19 @@ class NvlinkMeter:
             received = field(board, nvml.NVML_FI_DEV_NVLINK_COUNT_RCV_BYTES, *active)
         now = time.monotonic()
         (then, sent_then, received_then), self._before = self._before, (now, sent, received)
-        capacity = speed * 1e6 * len(active) * _NVLINK_PAYLOAD
         if not (sent >= sent_then and received >= received_then):  # the first poll, or the counters were reset
             return Link(capacity=capacity)
         return Link((sent - sent_then) / (now - then), (received - received_then) / (now - then), capacity)
+
+    def _survey(self) -> None:
+        board = self._board
+        links = _numbered(board, nvml.NVML_FI_DEV_NVLINK_LINK_COUNT)
+        self._active = [link for link in links if ask(nvml.nvmlDeviceGetNvLinkState, board, link, unknown=0)]
+        if self._active:
+            speed = field(board, nvml.NVML_FI_DEV_NVLINK_GET_SPEED, self._active[0])
+            if math.isnan(speed):
+                speed = field(board, nvml.NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON)
+            self._capacity = speed * 1e6 * len(self._active) * _NVLINK_PAYLOAD
 
 
 def _numbered(board: Any, count_field: int) -> range:
