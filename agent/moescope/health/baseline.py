@@ -56,7 +56,7 @@ def remembered(old: Tally, new: Tally, memory_tokens: float) -> Tally:
 def summed(old: Tally, new: Tally, weight: Array | float = 1) -> Tally:
     """Of the fields that a reference needs. `weight` [L] applies to `old`."""
     sums = {name: getattr(old, name) * weight + getattr(new, name) for name in _SCALARS}
-    return replace(old, counts=old.counts * np.reshape(weight, (-1, 1)) + new.counts, **sums)
+    return old.with_fields(counts=old.counts * np.reshape(weight, (-1, 1)) + new.counts, **sums)
 
 
 def _shape(model: Model) -> str:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from moescope.routing.steps import Array
@@ -19,6 +17,7 @@ _SUMS = (
 # These count what the hook has sampled, which is scarce, so they are never scaled down.
 _SAMPLES = ("sampled", "nonfinite", "audited", "invalid", "positions_audited", "positions_invalid")
 _SCALARS = (*_SUMS, *_SAMPLES)
+_FEW_BUCKETS = 4  # Up to so many, picking them out costs less than a pass over all.
 _ROUNDING = 0.01  # of a token
 
 
@@ -70,7 +69,10 @@ class Evidence:
         self._began = np.maximum(self._began, (self._ends * overwritten).max(axis=1))
         share = ((turn + 1) * size - waiting[:, None]) / np.maximum(tokens, 1)[:, None]
         self._ends[overwritten] = (before + share * (self.tokens - before))[overwritten]
-        self._rows[overwritten] = np.repeat(per_token * size, filled, axis=0)
+        if overwritten.all():  # as in every read of a busy engine
+            self._rows[:] = (per_token * size)[:, None]
+        else:
+            self._rows[overwritten] = np.repeat(per_token * size, filled, axis=0)
         self._clean[overwritten] = clean
         first = moved, self._oldest[moved]
         self._rows[first] = self._open[moved] + per_token[moved] * (size - waiting[moved, None])
@@ -83,7 +85,10 @@ class Evidence:
         return self._unpack(left)
 
     def latest(self, buckets: int) -> Tally:
-        return self._unpack(self._weighted(self._ages() < buckets))
+        if buckets > _FEW_BUCKETS:
+            return self._unpack(self._weighted(self._ages() < buckets))
+        slots = (self._oldest - 1 - np.arange(buckets)[:, None]) % BUCKETS
+        return self._unpack(self._rows[np.arange(len(self._rows)), slots].sum(axis=0))
 
     def trusted_before(self, buckets: int, most: int = BUCKETS) -> Tally:
         """The `most` buckets that come before the latest `buckets`, without those that have been distrusted."""
@@ -131,6 +136,8 @@ class Evidence:
         return (self._oldest[:, None] - 1 - np.arange(BUCKETS)) % BUCKETS
 
     def _weighted(self, slots: Array) -> Array:
+        if not slots.any():
+            return np.zeros_like(self._open)
         return np.asarray((slots[:, None, :].astype(np.float32) @ self._rows)[:, 0])
 
     def _pack(self, block: Tally) -> Array:
@@ -145,9 +152,9 @@ class Evidence:
         return rows
 
     def _unpack(self, rows: Array) -> Tally:
-        return replace(
-            self._blank,
-            **dict(zip(_SCALARS, rows[:, : len(_SCALARS)].T.astype(np.float64), strict=True)),
-            counts=np.ascontiguousarray(rows[:, self._experts]),
-            device_routes=rows[:, self._experts.stop :],
-        )
+        sums = dict(zip(_SCALARS, rows[:, : len(_SCALARS)].T.astype(np.float64), strict=True))
+        routes = {
+            "counts": np.ascontiguousarray(rows[:, self._experts]),
+            "device_routes": rows[:, self._experts.stop :],
+        }
+        return self._blank.with_fields(**sums, **routes)

@@ -58,8 +58,12 @@ def load_entropy(counts: Array) -> Array:
 
 def spread(counts: Array, top_k: Array | float) -> Array:
     """1 for even load, 0 for every token on the same k experts. [..., E] -> [...]"""
+    return _spread(load_entropy(counts), counts.shape[-1], top_k)
+
+
+def _spread(entropy: Array, experts: int, top_k: Array | float) -> Array:
     floor = np.log(top_k)
-    return np.asarray(ratio(load_entropy(counts) - floor, np.log(counts.shape[-1]) - floor).clip(0, 1))
+    return np.asarray(ratio(entropy - floor, np.log(experts) - floor).clip(0, 1))
 
 
 def drift(counts: Array, baseline: Array) -> Array:
@@ -116,16 +120,17 @@ class Measures:
 
     @classmethod
     def of(cls, tally: Tally, top_k: int) -> Measures:
-        counts = tally.counts
+        counts = tally.counts.astype(np.float64)
+        entropy, used = load_entropy(counts), np.count_nonzero(counts, axis=1)
         unknown = np.full(len(counts), np.nan)
         return cls(
             elbi=elbi(counts),
             router_entropy=mean_entropy(tally),
-            load_entropy=load_entropy(counts),
-            spread=spread(counts, top_k),
+            load_entropy=entropy,
+            spread=_spread(entropy, counts.shape[1], top_k),
             peak_to_mean=peak_to_mean(counts),
             unique_per_step=ratio(tally.step_unique, tally.steps),
-            unique_per_window=np.where(counts.any(axis=1), np.count_nonzero(counts, axis=1), np.nan),
+            unique_per_window=np.where(used, used, np.nan),
             # Where the engine really drops, a modelled figure beside the real one would only mislead.
             overflow_modelled=np.where(tally.droppable > 0, np.nan, ratio(tally.step_overflow, tally.step_routes)),
             overflow_dropped=ratio(tally.dropped, tally.droppable),

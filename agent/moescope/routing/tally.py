@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -89,20 +89,28 @@ class Tally:
             sums["inputs"] = inputs.sum(axis=0, dtype=np.float64)
         if steps.dropped is not None:
             sums["droppable"] += sums["counts"].sum(axis=1)
-        single = steps.passes == 1
         if steps.seconds is not None:
-            timed = single & np.isfinite(steps.seconds)
+            timed = (steps.passes == 1) & np.isfinite(steps.seconds)
             seconds = steps.seconds[timed]
             np.add.at(sums["step_buckets"], (steps.phase[timed], np.searchsorted(STEP_BUCKETS, seconds)), 1)
             sums["step_seconds"] = seconds @ by_phase[timed]
-        if capacity_factor is not None and single.any():
-            whole = steps.counts[::every] if single.all() else steps.counts[np.flatnonzero(single)[::every]]
-            routes = _sum_experts(whole)
-            sums["steps"] += np.count_nonzero(routes, axis=0)
-            sums["step_routes"] += routes.sum(axis=0)
-            sums["step_unique"] += _sum_steps((whole != 0).view(np.uint8)).sum(axis=1)
-            sums["step_overflow"] += overflow_routes(whole, routes, capacity_factor)
-        return cls(**sums)
+        tally = cls(**sums)
+        return tally if capacity_factor is None else tally.examining(steps, capacity_factor, every)
+
+    def examining(self, steps: Steps, capacity_factor: float, every: int = 1) -> Tally:
+        """With the measures that look at single steps added, from one in `every` of these."""
+        single = steps.passes == 1
+        if not single.any():
+            return self
+        whole = steps.counts[::every] if single.all() else steps.counts[np.flatnonzero(single)[::every]]
+        routes = _sum_experts(whole)
+        found = {
+            "steps": (routes != 0).sum(axis=0),
+            "step_routes": routes.sum(axis=0),
+            "step_unique": _total((whole != 0).view(np.uint8)),
+            "step_overflow": overflow_routes(whole, routes, capacity_factor),
+        }
+        return self.with_fields(**{name: getattr(self, name) + values for name, values in found.items()})
 
     def __add__(self, other: Tally) -> Tally:
         return self._combined(other, np.add)
@@ -115,17 +123,22 @@ class Tally:
         if self.device_routes.shape != other.device_routes.shape:
             devices = max(self.device_routes.shape[1], other.device_routes.shape[1])
             ours, theirs = (
-                side | {"device_routes": np.pad(routes, ((0, 0), (0, devices - routes.shape[1])))}
-                for side, routes in ((ours, self.device_routes), (theirs, other.device_routes))
+                side | {"device_routes": _widened(side["device_routes"], devices)} for side in (ours, theirs)
             )
-        return Tally(**{name: operation(ours[name], theirs[name]) for name in FIELDS})
+        return Tally(*map(operation, ours.values(), theirs.values()))
+
+    def with_fields(self, **arrays: Array) -> Tally:
+        """As `dataclasses.replace`, which takes five times as long with so many fields."""
+        tally = object.__new__(Tally)
+        vars(tally).update(vars(self), **arrays)
+        return tally
 
     def on_devices(self, device_routes: Array, home: int | None = None) -> Tally:
         """With the routes' destinations [L, D], and the device `home` that all these tokens sat on, if known."""
         if home is None:
-            return replace(self, device_routes=device_routes)
+            return self.with_fields(device_routes=device_routes)
         located = device_routes.sum(axis=1)
-        return replace(self, device_routes=device_routes, located=located, remote=located - device_routes[:, home])
+        return self.with_fields(device_routes=device_routes, located=located, remote=located - device_routes[:, home])
 
     def in_layers(self, own: tuple[int, ...], layers: tuple[int, ...]) -> Tally:
         """This tally of the layers `own`, as one of `layers`. Those that it lacks are zero."""
@@ -148,8 +161,14 @@ def overflow_routes(counts: Array, routes: Array, capacity_factor: float) -> Arr
     # Rounding first keeps 1.1 x 10 from becoming a capacity of 12.
     capacity = np.ceil(np.round(routes * capacity_factor / counts.shape[2], 9))
     capacity = np.minimum(capacity, np.iinfo(counts.dtype).max).astype(counts.dtype)
-    overflow: Array = routes.sum(axis=0) - _sum_steps(np.minimum(counts, capacity[:, :, None])).sum(axis=1)
+    overflow: Array = routes.sum(axis=0) - _total(np.minimum(counts, capacity[:, :, None]))
     return overflow
+
+
+def _widened(device_routes: Array, devices: int) -> Array:
+    wide = np.zeros((len(device_routes), devices), device_routes.dtype)
+    wide[:, : device_routes.shape[1]] = device_routes
+    return wide
 
 
 def _accumulator(values: Array, terms: int) -> np.dtype[Any]:
@@ -161,6 +180,12 @@ def _accumulator(values: Array, terms: int) -> np.dtype[Any]:
 
 def _sum_steps(values: Array) -> Array:
     sums: Array = values.sum(axis=0, dtype=_accumulator(values, len(values))).astype(np.int64, copy=False)
+    return sums
+
+
+def _total(values: Array) -> Array:
+    """[S, L, E] -> [L]"""
+    sums: Array = _sum_experts(values.sum(axis=0, dtype=_accumulator(values, len(values)), keepdims=True))[0]
     return sums
 
 

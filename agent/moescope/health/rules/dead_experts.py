@@ -61,6 +61,8 @@ def _silent(now: View, usual: View, spans: Spans, doubt: float = 1) -> Finding |
     counts, settings = now.tally.counts, spans.settings
     expected = usual.rates * now.only(now.tally.tokens).astype(np.float32)[:, None]
     silent = (counts == 0) & (expected > MIN_EXPECTED)
+    if not silent.any():
+        return None
     varied = now.variety >= np.maximum(USUAL_VARIETY * usual.variety, SMALL_VOCABULARY)
     wide = varied | np.isnan(now.variety) & (upper_median(ratio(now.spread, usual.spread)) > SAME_SPREAD)
     # Once a loop has partly been learned, its active experts fit well, and only its silent ones seem out of place.

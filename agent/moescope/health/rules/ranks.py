@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from statistics import median_high, median_low
 from typing import NamedTuple
 
@@ -39,23 +41,32 @@ SLOW_STEPS = 32  # of one size, so that no pause of a few steps moves their medi
 PACE_SECONDS = 600.0  # Older steps say nothing about a rank now.
 
 
-class _Rank(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Rank:
     state: RankState
     progress: Progress
 
-    @property
+    @cached_property
     def lockstep(self) -> object:
         """The same for ranks that wait for each other in every step. Copies of a model in one rank each do not."""
         return self.state.instance if self.state.identity.ranks == 1 else self.state.identity.lockstep
 
-    @property
+    @cached_property
     def replica(self) -> object:
         """The same for ranks that run the same batches."""
         return self.lockstep, self.state.identity.replica
 
-    def paces(self, *, experts: bool) -> dict[int, Pace]:
-        """By size, latest first: those of its steps, or of its experts in them, that rest on enough recent steps."""
-        own = sorted(self.progress.expert_paces if experts else self.progress.paces, key=lambda pace: -pace.at)
+    @cached_property
+    def paces(self) -> dict[int, Pace]:
+        return self._telling(self.progress.paces)
+
+    @cached_property
+    def expert_paces(self) -> dict[int, Pace]:
+        return self._telling(self.progress.expert_paces)
+
+    def _telling(self, paces: Sequence[Pace]) -> dict[int, Pace]:
+        """By size, latest first: those that rest on enough recent steps."""
+        own = sorted(paces, key=lambda pace: -pace.at)
         return {p.size: p for p in own if p.steps >= SLOW_STEPS and self.state.beat - p.at <= PACE_SECONDS}
 
 
@@ -96,6 +107,8 @@ def _stall(group: list[_Rank], partial: bool) -> Verdict | None:
     if not inside:
         return None
     since, first = min(inside, key=lambda pair: pair[0] - pair[1].state.beat)
+    if (seconds := first.state.beat - since) <= STALL_SECONDS:
+        return None
     tokens = max(rank.progress.tokens for _, rank in inside)
     usual = max((_usual_seconds(rank.progress.paces, tokens) for rank in group if rank.progress.paces), default=None)
     familiar = not tokens or any(pace.size == Pace.size_of(tokens) for rank in group for pace in rank.progress.paces)
@@ -103,7 +116,7 @@ def _stall(group: list[_Rank], partial: bool) -> Verdict | None:
     limit = COMPILE_SECONDS if usual is None else max(least, STALL_FACTOR * usual)
     compiling = max(rank.progress.compiled_at or since for rank in group) - since
     limit += min(max(compiling, 0.0), COMPILE_SECONDS)
-    if (seconds := first.state.beat - since) <= limit:
+    if seconds <= limit:
         return None
     expected = "no step has ended yet" if usual is None else f"it should take {usual:.2g} s"
     parts = [f"A step has been in progress for {seconds:,.0f} s, and {expected}."]
@@ -156,11 +169,14 @@ class _Slowness(NamedTuple):
 def _comparisons(rank: _Rank, ranks: list[_Rank]) -> Iterator[_Slowness]:
     """With peers that hold the same layers on the same hardware, at the size of its latest steps that they have too."""
     alike = (rank.state.identity.model, rank.progress.hardware)
-    peers = [peer for peer in ranks if (peer.state.identity.model, peer.progress.hardware) == alike]
+    peers = [
+        peer for peer in ranks if peer is not rank and (peer.lockstep != rank.lockstep or peer.replica == rank.replica)
+    ]
+    peers = [peer for peer in peers if (peer.state.identity.model, peer.progress.hardware) == alike]
     own, theirs = _common_paces(rank, [peer for peer in peers if peer.lockstep != rank.lockstep])
     if own and own.context and (explained := [_explained(own, pace) for pace in theirs if pace.context]):
         yield _Slowness(rank, _SLOWER, own.tokens, own.seconds, median_high(explained))
-    shards = [peer for peer in peers if peer.replica == rank.replica and peer is not rank]
+    shards = [peer for peer in peers if peer.replica == rank.replica]
     own, theirs = _common_paces(rank, shards, experts=True)
     if own:
         layers = len(rank.state.identity.model.layers)  # One of them was timed.
@@ -172,8 +188,10 @@ def _comparisons(rank: _Rank, ranks: list[_Rank]) -> Iterator[_Slowness]:
 
 
 def _common_paces(rank: _Rank, peers: list[_Rank], *, experts: bool = False) -> tuple[Pace | None, list[Pace]]:
-    others = [peer.paces(experts=experts) for peer in peers]
-    for size, own in rank.paces(experts=experts).items():
+    if not peers:
+        return None, []
+    ours, *others = (each.expert_paces if experts else each.paces for each in (rank, *peers))
+    for size, own in ours.items():
         if theirs := [paces[size] for paces in others if size in paces]:
             return own, theirs
     return None, []
