@@ -101,8 +101,8 @@ def measure(load, bytecode):
         with release(load, bytecode) as old, ranks.running():
             cpu_shares([agent, old], WARM_SECONDS)
             cpu, old_cpu = cpu_shares([agent, old], SECONDS)
-            checks = check_share(agent) if load.steps else 0.0  # An idle engine is not checked.
             memory, old_memory = (psutil.Process(each.process.pid).memory_info().rss / 2**20 for each in (agent, old))
+            checks = check_share(agent) if load.steps else 0.0  # An idle engine is not checked.
             for each in (agent, old) if load.steps else ():
                 assert each.value("moe_baseline_ready") == 1 and each.series("moe_drift"), "it is not judging"
             times = {f"`{path}`, ms": request_cost(agent, path, "identity") for path in PATHS}
@@ -133,9 +133,8 @@ def main():
         values = (column[name] for column in columns)
         print(f"| {name} | {' | '.join(f'{value:.3g}' if value < 100 else f'{value:,.0f}' for value in values)} |")
     if loads == LOADS:
-        print(
-            f"\nAt ten times the series, that scrape takes {columns[1][SCRAPE] / columns[0][SCRAPE]:.1f} times as long (target 10)."
-        )
+        growth = columns[1][SCRAPE] / columns[0][SCRAPE]
+        print(f"\nAt ten times the series, that scrape takes {growth:.1f} times as long (target 10).")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ class Load(NamedTuple):
 
 
 class Ranks:
-    """They publish what the hook of release 0.1.0 does. Their router is uneven, and a step waits for its busiest GPU."""
+    """They publish what the hook of release 0.1.0 does. The router is uneven, and a step waits for its busiest GPU."""
 
     def __init__(self, folder, load):
         self.load = load
