@@ -51,7 +51,9 @@ def serve(folder, *, route_seconds=ROUTE_SECONDS, noise=0.03, skew=0.6, owners=1
         monitor.tick(time.monotonic())
     figures = {sample.metric.name: sample.value for sample in ImbalanceCollector(monitor).collect()}
     experts = [
-        (labels, value * 1e9) for name, labels, value in parse(expert_series(monitor).decode()) if "step" in name
+        (labels, value * 1e9)
+        for name, labels, value in parse(b"".join(expert_series(monitor)).decode())
+        if "step" in name
     ]
     for writer in writers:
         writer.close()

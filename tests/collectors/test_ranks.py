@@ -3,7 +3,8 @@ import time
 import pytest
 
 from moescope.collectors.ranks import RankCollector
-from moescope.collectors.scrape import Scrape, exposition
+from moescope.collectors.scrape import Scrape
+from moescope.collectors.text import exposition
 from moescope.exchange.reports import Progress
 from moescope.exchange.writer import RankWriter
 from moescope.monitor.monitor import Monitor

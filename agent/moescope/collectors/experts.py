@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+
+import numpy as np
 
 from moescope.collectors.metric import LAYER, Metric
+from moescope.collectors.text import escaped, exposition, heading, series_template
 from moescope.monitor.monitor import Monitor
 from moescope.routing.steps import Array
 
@@ -24,6 +28,9 @@ SECONDS = Metric(
 )
 OMITTED = Metric("moe_expert_series_omitted", "gauge", "Series left out for being beyond `expert_series_limit`.")
 
+_TIME_DIGITS = 3  # of the shortest time in a table
+_LAYER_MARK = b"\n\n"  # in a template; no escaped label holds a line break
+
 
 @dataclass(frozen=True)
 class _Table:
@@ -32,8 +39,8 @@ class _Table:
     values: Array  # [L, columns]
 
 
-def expert_series(monitor: Monitor) -> bytes:
-    """Prometheus' text format. An engine is served whole or not at all, since half a heatmap would mislead."""
+def expert_series(monitor: Monitor) -> Iterator[bytes]:
+    """Prometheus' text format, in pieces. An engine is served whole or not at all: half a heatmap would mislead."""
     tables: dict[Metric, list[_Table]] = {ROUTES: [], DEVICE_ROUTES: [], SECONDS: []}
     omitted = 0
     with monitor.lock:
@@ -56,29 +63,23 @@ def expert_series(monitor: Monitor) -> bytes:
                 room -= counts.size
                 tables[SECONDS].append(_Table(engine.labels, engine.model.layers, cost.expert_seconds(counts)))
         monitor.ledger.save()
-    parts = [_heading(OMITTED), b"%s %d\n" % (OMITTED.name.encode(), omitted)]
+    yield exposition([OMITTED(omitted)])
     for metric, filled in tables.items():
         if filled:
-            parts.append(_heading(metric))
+            yield heading(metric).encode()
         for table in filled:
-            template = _template(metric, table.labels, table.layers, table.values.shape[1])
-            parts.append(template % tuple(table.values.ravel().tolist()))
-    return b"".join(parts)
+            yield from _layers(metric, table)
 
 
-def _heading(metric: Metric) -> bytes:
-    return f"# HELP {metric.name} {metric.help}\n# TYPE {metric.name} {metric.kind}\n".encode()
-
-
-@lru_cache(maxsize=8)
-def _template(metric: Metric, labels: tuple[str, str], layers: tuple[int, ...], columns: int) -> bytes:
-    """Every line of a table, with a placeholder for each value."""
-    model, engine = (_escaped(label).replace("%", "%%") for label in labels)
-    start = f'{metric.name}{{model="{model}",engine="{engine}",layer="'
-    value = {ROUTES: "%d", DEVICE_ROUTES: "%.1f", SECONDS: "%.3g"}[metric]
-    ends = ["", *(f'",{metric.labels[-1]}="{column}"}} {value}\n' for column in range(columns))]
-    return b"".join(f"{start}{layer}".join(ends).encode(errors="replace") for layer in layers)
-
-
-def _escaped(label: str) -> str:
-    return label.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+def _layers(metric: Metric, table: _Table) -> Iterator[bytes]:
+    """The lines of each layer, from one template with a placeholder for each value."""
+    values, placeholder = table.values, "%.1f" if metric is DEVICE_ROUTES else "%d"
+    if metric is SECONDS:  # As whole numbers of one power of ten, which take a quarter of the time to write.
+        exponent = math.floor(math.log10(values.min(where=values > 0, initial=1))) + 1 - _TIME_DIGITS
+        values, placeholder = np.rint(values / 10.0**exponent).astype(np.int64), f"%de{exponent}"
+    start = series_template(metric.name, metric.labels)
+    labels = *(escaped(label).replace("%", "%%") for label in table.labels), _LAYER_MARK.decode()
+    lines = (f"{start % (*labels, column)}{placeholder}\n" for column in range(values.shape[1]))
+    pieces = "".join(lines).encode(errors="replace").split(_LAYER_MARK)
+    for layer, row in zip(table.layers, values, strict=True):
+        yield (b"%d" % layer).join(pieces) % tuple(row.tolist())

@@ -3,16 +3,10 @@
 from __future__ import annotations
 
 import logging
-import math
 import time
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 
-from prometheus_client import generate_latest
-from prometheus_client.core import Metric as Family
-from prometheus_client.utils import floatToGoString
-
-from moescope.collectors.metric import Collector, Histogram, Metric, Sample
+from moescope.collectors.metric import Collector, Metric, Sample
 
 SUCCESS = Metric("moe_collector_success", "gauge", "1 if the collector worked in this scrape.", ("collector",))
 DURATION = Metric("moe_collector_duration_seconds", "gauge", "Time that the collector took.", ("collector",))
@@ -40,31 +34,3 @@ class Scrape:
             samples.append(SUCCESS(collector.name not in self._failures, collector.name))
             samples.append(DURATION(time.perf_counter() - started, collector.name))
         return samples
-
-
-def exposition(samples: Sequence[Sample]) -> bytes:
-    """Prometheus' text format. Of two samples with the same labels, the later one stands."""
-    return generate_latest(_Families(samples))
-
-
-class _Families:
-    def __init__(self, samples: Sequence[Sample]) -> None:
-        self._values: dict[Metric, dict[tuple[str, ...], float | Histogram]] = {}
-        for metric, labels, value in samples:
-            if isinstance(value, Histogram) or not math.isnan(value):
-                self._values.setdefault(metric, {})[labels] = value
-
-    def collect(self) -> Iterator[Family]:
-        for metric, values in self._values.items():
-            name = metric.name
-            family = Family(name.removesuffix("_total") if metric.kind == "counter" else name, metric.help, metric.kind)
-            for label_values, value in values.items():
-                labels = dict(zip(metric.labels, label_values, strict=True))
-                if isinstance(value, Histogram):
-                    for bound, below in zip((*value.bounds, math.inf), accumulate(value.counts), strict=True):
-                        family.add_sample(f"{name}_bucket", labels | {"le": floatToGoString(bound)}, below)
-                    family.add_sample(f"{name}_count", labels, sum(value.counts))
-                    family.add_sample(f"{name}_sum", labels, value.total)
-                else:
-                    family.add_sample(name, labels, float(value))
-            yield family

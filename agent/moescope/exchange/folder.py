@@ -6,7 +6,7 @@ import fcntl
 import os
 import tempfile
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from moescope.exchange.users import AGENT_UID, ENGINE_UID, UntrustedOwner, check_owner, named_users
@@ -60,7 +60,7 @@ class Folder:
         return self.agent / "gpus"
 
     def state(self, instance: str) -> Path:
-        return self.ranks / f"{instance}.state"
+        return _inside(self.ranks, f"{instance}.state")
 
     def steps(self, instance: str, batch: int) -> Path:
         return self.ranks / f"{instance}.{batch}.steps"
@@ -69,7 +69,7 @@ class Folder:
         return self.ranks / f"{instance}.check"
 
     def lock(self, instance: str) -> Path:
-        return self.ranks / f"{instance}.lock"
+        return _inside(self.ranks, f"{instance}.lock")
 
     def schedule(self, address: str) -> Path:
         return self.agent / f"{address}.orders"
@@ -93,6 +93,12 @@ class Folder:
     def has_ended(self, instance: str) -> bool:
         """True only if the rank is gone for good: the kernel frees its lock however it dies, but not if it hangs."""
         return is_locked(self.lock(instance)) is False
+
+
+@lru_cache(maxsize=256)
+def _inside(folder: Path, name: str) -> Path:
+    """For the files that are opened every second: making a path takes longer than opening it."""
+    return folder / name
 
 
 def is_locked(path: Path) -> bool | None:

@@ -9,7 +9,7 @@ import os
 import stat
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ VERSION = 1
 MAX_BYTES = 256 << 20
 
 Frame = tuple[dict[str, Any], dict[str, Array]]  # the header, in which a dataclass is written as an object, and arrays
+_Crc32 = Callable[[bytes | memoryview], int]
 
 _MAGIC = b"MOES"
 _PREFIX = struct.Struct("<4sIII")  # magic, version, header bytes, CRC-32 of all that follows
@@ -32,7 +33,9 @@ class BadFrame(ValueError):
     """A file that is damaged, or of another format version."""
 
 
-def write_frame(path: Path, header: Mapping[str, Any], arrays: Mapping[str, Array] | None = None) -> int:
+def write_frame(
+    path: Path, header: Mapping[str, Any], arrays: Mapping[str, Array] | None = None, *, crc32: _Crc32 = zlib.crc32
+) -> int:
     """Returns the size of the file. One writer per path."""
     arrays = arrays or {}
     layout = {name: (values.dtype.str, values.shape) for name, values in arrays.items()}
@@ -44,7 +47,7 @@ def write_frame(path: Path, header: Mapping[str, Any], arrays: Mapping[str, Arra
         if values.nbytes % 8:
             parts.append(bytes(-values.nbytes % 8))  # Unaligned arrays are slow to add up.
     body = b"".join(parts)
-    prefix = _PREFIX.pack(_MAGIC, VERSION, len(text), zlib.crc32(body))
+    prefix = _PREFIX.pack(_MAGIC, VERSION, len(text), crc32(body))
     try:
         with replacing(path, 0o644) as file:  # The other side may be another user.
             return file.write(prefix) + file.write(body)
@@ -59,29 +62,35 @@ def write_frame(path: Path, header: Mapping[str, Any], arrays: Mapping[str, Arra
         return file.truncate(file.write(data))
 
 
-def read_frame(path: Path, *users: str) -> Frame:
+def read_frame(
+    path: Path, *users: str, crc32: _Crc32 = zlib.crc32, parse: Callable[[bytes], Any] = json.loads
+) -> Frame:
     """Its arrays are read-only. `users` are variables that name who else may own it. Raises OSError or BadFrame."""
     # Without O_NONBLOCK, a pipe left in the folder would hang the reader.
-    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
-        status = os.fstat(file.fileno())
-        check_owner(f"a file in {path.parent}", status.st_uid, *users)
+    file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        status = os.fstat(file)
+        check_owner(f"a file in {os.path.dirname(path)}", status.st_uid, *users)
         if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
             raise BadFrame(f"{path.name} is not a file of at most {MAX_BYTES >> 20} MiB")
-        data = file.read(status.st_size)
+        data = os.read(file, status.st_size)
+    finally:
+        os.close(file)
     if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
         raise BadFrame(f"{path.name} is damaged")
     _, version, length, checksum = _PREFIX.unpack_from(data)
     if version != VERSION:
         raise BadFrame(f"{path.name} has format {version}, not {VERSION}: use one moescope release on both sides")
-    if zlib.crc32(memoryview(data)[_PREFIX.size :]) != checksum:
+    if crc32(memoryview(data)[_PREFIX.size :]) != checksum:
         raise BadFrame(f"{path.name} is damaged")
     offset = _PREFIX.size + length
     arrays = {}
     try:
-        header, layout = json.loads(data[_PREFIX.size : offset])
+        header, layout = parse(data[_PREFIX.size : offset])
         for name, (dtype, shape) in layout.items():
-            arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
-            offset += -(-arrays[name].nbytes // 8) * 8
+            values = np.frombuffer(data, dtype, math.prod(shape), offset)
+            arrays[name] = values if len(shape) == 1 else values.reshape(shape)
+            offset += -(-values.nbytes // 8) * 8
         return dict(header), arrays
     except (ValueError, TypeError, AttributeError) as error:
         raise BadFrame(f"{path.name} is malformed: {error}") from None

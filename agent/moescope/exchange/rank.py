@@ -57,7 +57,7 @@ class RankState(RankHeader):
         header = {name: getattr(self, name) for name in RankHeader.__annotations__}
         if self.placement is None:
             return header | {"devices": None}, vars(self.totals)
-        return header | {"devices": self.placement.devices}, vars(self.totals) | {"slots": self.placement.slots}
+        return header | {"devices": self.placement.devices}, vars(self.totals) | {"slots": self.placement.narrow_slots}
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from moescope.exchange.decoding import decode_batch, decode_state
+from moescope.exchange.fast import read_frame
 from moescope.exchange.folder import Folder
-from moescope.exchange.frames import BadFrame, read_frame
+from moescope.exchange.frames import BadFrame
 from moescope.exchange.notices import posted
 from moescope.exchange.rank import Batch, RankState
 from moescope.exchange.users import ENGINE_UID, UntrustedOwner
 from moescope.exchange.writer import MAX_BATCHES
+from moescope.routing.placement import Placement
 
 _SETTLED_SECONDS = 0.05
 
@@ -22,7 +24,8 @@ _SETTLED_SECONDS = 0.05
 @dataclass(frozen=True)
 class Update:
     state: RankState
-    batches: Iterator[Batch]  # those not handed out before, read one at a time so that one buffer serves them all
+    batches: Iterator[Batch]  # those not handed out before; each is read only when it is asked for
+    has_batches: bool
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Reader:
         self._folder = folder
         self._next_batch: dict[str, int] = {}
         self._states: dict[str, tuple[tuple[int, int], RankState]] = {}
+        self._placement: Placement | None = None  # the last one read, which most ranks share
 
     def poll(self, retired: Container[str] = ()) -> Poll:
         """Reads every rank but the `retired`. A file that cannot be read is a problem, and nothing of it is used."""
@@ -53,7 +57,8 @@ class Reader:
                 ended.add(instance)
             try:
                 state = self._state(instance)
-                updates.append(Update(state, self._batches(state, self._unread(state))))
+                unread = self._unread(state)
+                updates.append(Update(state, self._batches(state, unread), bool(unread)))
             except FileNotFoundError:
                 pass
             except UntrustedOwner as error:
@@ -78,7 +83,8 @@ class Reader:
         version, known = (status.st_ino, status.st_ctime_ns), self._states.get(instance)
         if known and known[0] == version:
             return known[1]
-        state = decode_state(read_frame(path, ENGINE_UID))
+        state = decode_state(read_frame(path, ENGINE_UID), (known and known[1].placement) or self._placement)
+        self._placement = state.placement
         if state.instance != instance:
             raise BadFrame(f"{instance}.state is a copy of another rank's file")
         # File times are coarse and inodes are reused, so a very new file could be mistaken for its successor.

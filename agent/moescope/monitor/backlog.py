@@ -23,25 +23,41 @@ class Read:
     tally: Tally  # of the whole batch
 
 
-def blocks(
-    reads: list[Read], settings: ConditionSettings, tally_of: Callable[[RankState, Batch], Tally]
-) -> Iterator[Tally]:
-    """What to judge, in order. One rank's steps are cut where they change, however many have come in one read.
+class Backlog:
+    """Several ranks' steps have no common order, so they are judged as their sum, and only that is kept."""
 
-    Several ranks' steps have no common order, so they are judged as their sum.
-    """
-    replay = reads[0].state.identity.kind == "replay"  # Replays follow each other.
-    if not replay and len({read.state.instance for read in reads}) > 1:
-        yield sum((read.tally for read in reads[1:]), reads[0].tally)
+    def __init__(self) -> None:
+        self.tally: Tally | None = None  # of all that it holds
+        self._reads: list[Read] = []  # while they are in one order
+
+    def add(self, read: Read) -> None:
+        first = self._reads[0].state if self._reads else None
+        # Replays follow each other.
+        follows = first is not None and (first.instance == read.state.instance or first.identity.kind == "replay")
+        reads = [*self._reads, read] if follows or self.tally is None else []
+        self.add_sum(read.tally)
+        self._reads = reads
+
+    def add_sum(self, tally: Tally) -> None:
+        self.tally, self._reads = tally if self.tally is None else self.tally + tally, []
+
+    def blocks(self, settings: ConditionSettings, tally_of: Callable[[RankState, Batch], Tally]) -> Iterator[Tally]:
+        """What to judge, in order."""
+        if self.tally is not None and not self._reads:
+            yield self.tally
+        for read in self._reads:
+            yield from _cut(read, settings, tally_of)
+
+
+def _cut(read: Read, settings: ConditionSettings, tally_of: Callable[[RankState, Batch], Tally]) -> Iterator[Tally]:
+    """One rank's steps are cut where they change, however many have come in one read."""
+    batch, replay = read.batch, read.state.identity.kind == "replay"
+    longest = max(GRAIN_TOKENS, int(read.tally.tokens.max()) // _REPLAY_BLOCKS) if replay else None
+    parts = stretches(batch.steps, settings, GRAIN_TOKENS, longest)
+    if len(parts) == 1:
+        yield read.tally
         return
-    for read in reads:
-        batch = read.batch
-        longest = max(GRAIN_TOKENS, int(read.tally.tokens.max()) // _REPLAY_BLOCKS) if replay else None
-        parts = stretches(batch.steps, settings, GRAIN_TOKENS, longest)
-        if len(parts) == 1:
-            yield read.tally
-            continue
-        for steps in parts:
-            share = np.nan_to_num(ratio(steps.tokens.sum(axis=0), batch.steps.tokens.sum(axis=0)))[:, None]
-            routes = None if batch.device_routes is None else batch.device_routes * share
-            yield tally_of(read.state, Batch(steps, batch.beat, routes))
+    for steps in parts:
+        share = np.nan_to_num(ratio(steps.tokens.sum(axis=0), batch.steps.tokens.sum(axis=0)))[:, None]
+        routes = None if batch.device_routes is None else batch.device_routes * share
+        yield tally_of(read.state, Batch(steps, batch.beat, routes))

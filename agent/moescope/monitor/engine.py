@@ -7,16 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from moescope.exchange.rank import Batch, EngineKey, RankState
+from moescope.exchange.rank import EngineKey, RankState
 from moescope.exchange.reader import Update
 from moescope.health.engine import EngineHealth
-from moescope.monitor.backlog import Read, blocks
 from moescope.monitor.imbalance import TimedSteps
+from moescope.monitor.intake import Intake
 from moescope.monitor.ledger import Ledger
-from moescope.monitor.samples import LoadSamples
 from moescope.monitor.window import History, Window
 from moescope.routing.actions import ROUTER_ACTIONS
-from moescope.routing.cache import MissCurve
 from moescope.routing.imbalance import ImbalanceCost
 from moescope.routing.measures import Measures, ratio
 from moescope.routing.model import Model
@@ -27,8 +25,6 @@ from moescope.settings.agent import Settings
 from moescope_rebalance.cache import scaled_to
 
 _JUDGE_SECONDS = 0.9
-_IDLE_SECONDS = 5.0
-_EXAMINED_CELLS = 1 << 18  # of a live batch, for overflow and unique experts: 16 steps of 61 x 256
 
 
 class Engine:
@@ -47,30 +43,32 @@ class Engine:
         self.model = model
         self.labels = key[:2]  # model, engine
         self.health = EngineHealth(model, settings, state_dir)
-        self.misses = MissCurve(len(model.layers), model.experts)
-        self.samples = LoadSamples(model)
-        self.timed = TimedSteps()
+        self._intake = Intake(model, settings, self.totals, now)
+        self.misses, self.samples = self._intake.misses, self._intake.samples
         self.history = History()
         self.steered = False
-        self.now = self._since = now
+        self.now = now
         self._ledger = ledger
         self._settings = settings
         self._window = Window(len(model.layers), model.experts)
         self._measured: tuple[Tally, Measures] | None = None
         self._numbers: set[int] = set()  # of the ranks seen in this folder since none was running
         self._empty = self._window.tally
-        self._unjudged: list[Read] = []
-        self._steering: set[str] = set()  # the router's actions in any of those steps
+        self._steering: set[str] = set()  # the router's actions in any of the steps that have yet to be judged
         self._any_steered = False
         self._judged_at = 0.0
-        self._sampled = "", now  # the rank whose steps predict the misses, and when it last had any
+        self._ranks: tuple[object, list[RankState]] = None, []  # with the moment that they are of
+        self._counters: tuple[int, tuple[tuple[int, ...], Tally]] | None = None  # with the ledger's changes
 
     @property
     def ranks(self) -> list[RankState]:
         """The ranks that have not ended or vanished, by number."""
-        own = (state for state in self._ledger.running.values() if state.identity.key == self.key)
-        own = (state for state in own if state.instance not in self._ledger.missing or self.is_fresh(state))
-        return sorted(own, key=lambda state: (state.identity.rank, state.started))
+        ledger = self._ledger
+        if (moment := (ledger.changes, self.now)) != self._ranks[0]:
+            own = (state for state in ledger.running.values() if state.identity.key == self.key)
+            own = (state for state in own if state.instance not in ledger.missing or self.is_fresh(state))
+            self._ranks = moment, sorted(own, key=lambda state: (state.identity.rank, state.started))
+        return self._ranks[1]
 
     @property
     def latest(self) -> RankState:
@@ -109,12 +107,18 @@ class Engine:
         return 0 < len(self._numbers) < self.latest.identity.ranks
 
     @property
+    def can_wait(self) -> bool:
+        """It is well and unsteered, and its ranks have just been judged together, which they are once a second."""
+        troubled = self.steered or any(verdict.severity != "info" for verdict in self.health.verdicts)
+        return len(self._numbers) > 1 and self._judged_at == self.now and not troubled
+
+    @property
     def placement(self) -> Placement | None:
         """The engine's own for all of the model's layers, else the what-if topology, if one is set."""
         placed = {state.identity.model.layers: state.placement for state in self.ranks if state.placement}
         rows = {layer: row for layers, part in placed.items() for layer, row in zip(layers, part.slots, strict=True)}
         if not placed:
-            return self._what_if(len(self.model.layers))
+            return self._intake.what_if()
         if tuple(sorted(rows)) != self.model.layers or len({row.shape for row in rows.values()}) > 1:
             return None
         return Placement(np.array([rows[layer] for layer in self.model.layers]), next(iter(placed.values())).devices)
@@ -144,27 +148,26 @@ class Engine:
         # Ranks in other pods may have shares of each step.
         if self.stale or self.partial:
             return None
-        return self.timed.cost(self.now - self._settings().window_seconds)
+        return self._intake.timed.cost(self.now - self._settings().window_seconds)
 
     @property
     def tokens_per_second(self) -> Array:
         """[phases], over the window."""
-        seconds = min(self._settings().window_seconds, max(self.now - self._since, 1.0))
+        seconds = min(self._settings().window_seconds, max(self.now - self._intake.since, 1.0))
         return np.asarray(self.window.phase_tokens.max(axis=0) / (np.nan if self.stale else seconds))
 
     @property
     def counting(self) -> dict[str, list[int]]:
         """The layers by how their routes are known: "counted", "recomputed", "sampled" in the window, or "unseen"."""
-        methods, idle = (
-            dict.fromkeys(self.model.layers, "counted"),
-            set(np.compress(self.window.tokens == 0, self.model.layers)),
-        )
+        methods = dict.fromkeys(self.model.layers, "counted")
         reports, since = [state.reports for state in self.ranks], self.now - self._settings().window_seconds
         for own in sorted(filter(None, (each.recomputed for each in reports)), key=lambda own: own.sampled_at or 0):
             methods |= dict.fromkeys(
                 own.layers, "sampled" if own.sampled_at and own.sampled_at > since else "recomputed"
             )
-        methods |= {layer: "unseen" for each in reports if each.unseen for layer in each.unseen.layers if layer in idle}
+        if unseen := {layer for each in reports if each.unseen for layer in each.unseen.layers}:
+            idle = np.compress(self.window.tokens == 0, self.model.layers).tolist()
+            methods |= dict.fromkeys(unseen.intersection(idle), "unseen")
         layers: dict[str, list[int]] = {}
         for layer in self.model.layers if reports else ():
             layers.setdefault(methods[layer], []).append(layer)
@@ -177,31 +180,26 @@ class Engine:
 
     def counters(self) -> tuple[tuple[int, ...], Tally]:
         """The same with the layers that only earlier models of this name had, so that no sum over layers goes back."""
-        states = self._states()
-        layers = tuple(sorted(set(self.model.layers).union(*(state.identity.model.layers for state in states))))
-        parts = (state.totals.in_layers(state.identity.model.layers, layers) for state in states)
-        return layers, sum(parts, self._empty.in_layers(self.model.layers, layers))
+        if self._counters is None or self._counters[0] != self._ledger.changes:
+            states = self._states()
+            layers = tuple(sorted(set(self.model.layers).union(*(state.identity.model.layers for state in states))))
+            parts = (state.totals.in_layers(state.identity.model.layers, layers) for state in states)
+            self._counters = (
+                self._ledger.changes,
+                (layers, sum(parts, self._empty.in_layers(self.model.layers, layers))),
+            )
+        return self._counters[1]
 
     def advance(self, now: float, updates: list[Update]) -> None:
         """Takes in the batches that ranks have published since the last call."""
         self.now = now
         settings = self._settings()
         self._numbers |= {state.identity.rank for state in self.ranks}
-        new: Tally | None = None
-        for state, batch in ((own.state, batch) for own in updates if self._fits(own.state) for batch in own.batches):
+        for state in (update.state for update in updates if update.has_batches):
             # The ranks' own word counts too: a restarted agent reads their backlog before its controller has run.
             self._steering |= _router_actions(state)
             self._any_steered = self._any_steered or self.steered or bool(self._steering)
-            self._predict_misses(state, batch)
-            if state.identity.kind == "replay" or now - batch.beat <= settings.window_seconds:
-                self._since = min(self._since, batch.beat)
-                self._unjudged.append(Read(state, batch, self._tally(state, batch)))
-                new = _plus(new, self._unjudged[-1].tally)
-                if state.identity.kind != "replay" and state.identity.model.layers == self.model.layers:
-                    self.samples.feed(state.identity.rank, batch.steps, batch.beat, settings.window_seconds)
-                    self.timed.feed(state, batch)
-        self.timed.settle(self.ranks)
-        self.samples.expire(now - settings.window_seconds)
+        new = self._intake.take(now, updates, self.ranks)
         # Ranks publish by turns, and judging them together costs less.
         if len(self._numbers) < 2 or now - self._judged_at >= _JUDGE_SECONDS:
             self._judge()
@@ -215,43 +213,17 @@ class Engine:
     def restarted(self) -> None:
         """The next ranks may be fewer or more than the last."""
         self._numbers.clear()
-        self.timed = TimedSteps()
-
-    def _predict_misses(self, state: RankState, batch: Batch) -> None:
-        # A cache serves one rank's steps in their order, so one rank stands for all, until it falls idle or ends.
-        instance, heard = self._sampled
-        taken = state.instance != instance and instance in self._ledger.running and batch.beat - heard < _IDLE_SECONDS
-        if state.identity.model.layers == self.model.layers and not taken:
-            self._sampled = state.instance, batch.beat
-            self.misses.feed(batch.steps)
+        self._intake.timed = TimedSteps()
 
     def _judge(self) -> None:
-        if self._unjudged:
-            reads, self._unjudged, self._judged_at = self._unjudged, [], self.now
-            for block in blocks(reads, self._settings().conditions, self._tally):
+        if self._intake.has_unjudged:
+            self._judged_at = self.now
+            for block in self._intake.unjudged():
                 self.health.feed(block, self._any_steered, self._steering)
             self._any_steered, self._steering = False, set()
 
-    def _tally(self, state: RankState, batch: Batch) -> Tally:
-        layers = state.identity.model.layers
-        every = 1 if state.identity.kind == "replay" else 1 + batch.steps.counts.size // _EXAMINED_CELLS
-        tally = Tally.of(batch.steps, self._settings().capacity_factor, every)
-        if batch.device_routes is not None:
-            tally = tally.on_devices(batch.device_routes, state.identity.home)
-        elif placement := self._what_if(len(layers)):
-            tally = tally.on_devices(placement.device_load(tally.counts))
-        return tally.in_layers(layers, self.model.layers)
-
-    def _what_if(self, layers: int) -> Placement | None:
-        devices = self._settings().what_if_devices
-        return Placement.in_order(layers, self.model.experts, min(devices, self.model.experts)) if devices else None
-
     def _states(self) -> list[RankState]:
         return [state for state in self._ledger.states() if state.identity.key == self.key]
-
-    def _fits(self, state: RankState) -> bool:
-        layers = state.identity.model.layers
-        return layers == self.model.layers or set(layers) <= set(self.model.layers)
 
     def is_fresh(self, state: RankState) -> bool:
         return abs(self.now - state.beat) <= self._settings().stale_seconds
@@ -259,8 +231,4 @@ class Engine:
 
 def _router_actions(state: RankState) -> set[str]:
     report = state.reports.steering
-    return set(report.actions).intersection(ROUTER_ACTIONS) if report else set()
-
-
-def _plus(so_far: Tally | None, tally: Tally) -> Tally:
-    return tally if so_far is None else so_far + tally
+    return set(report.actions).intersection(ROUTER_ACTIONS) if report and report.actions else set()

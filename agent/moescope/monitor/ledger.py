@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from moescope.exchange.decoding import decode_state
-from moescope.exchange.frames import BadFrame, read_frame, write_frame
+from moescope.exchange.fast import read_frame, write_frame
+from moescope.exchange.frames import BadFrame
 from moescope.exchange.rank import EngineKey, RankState
 
 _REMEMBERED = 256  # retired instances whose files are gone, in case someone puts them back
@@ -24,6 +25,7 @@ class Ledger:
         self.running: dict[str, RankState] = {}
         self.retired: dict[str, None] = {}  # instances whose totals are in the sums, oldest first
         self.missing: set[str] = set()  # running ones without files, which may be dead or may come back
+        self.changes = 0  # What has been worked out from it holds while this stays the same.
         self._sums: dict[tuple[EngineKey, tuple[int, ...]], RankState] = {}
         self._path = path
         self._saved: list[tuple[str, float]] | None = None
@@ -39,10 +41,12 @@ class Ledger:
         known = self.running.get(state.instance)
         if known is None or state.beat >= known.beat:
             self.running[state.instance] = state
+            self.changes += 1
 
     def retire(self, instance: str) -> None:
         self.retired[instance] = None
         self._saved = None
+        self.changes += 1
         if state := self.running.pop(instance, None):
             part = (state.identity.key, state.identity.model.layers)
             earlier = self._sums.get(part)
@@ -51,6 +55,7 @@ class Ledger:
     def compare(self, present: set[str]) -> None:
         """Takes note of which instances have files in the folder."""
         self.missing = self.running.keys() - present
+        self.changes += 1
         for instance in [instance for instance in self.retired if instance not in present][:-_REMEMBERED]:
             del self.retired[instance]
 
@@ -58,6 +63,7 @@ class Ledger:
         for instance in [state.instance for state in self.running.values() if state.identity.key == key]:
             self.retire(instance)
         self._sums = {part: state for part, state in self._sums.items() if part[0] != key}
+        self.changes += 1
 
     def save(self) -> None:
         """Call it before showing totals, so that a restarted agent never shows less."""

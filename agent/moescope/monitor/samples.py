@@ -40,11 +40,15 @@ class LoadSamples:
     def expire(self, before: float) -> None:
         self._kept = [sample for sample in self._kept if sample[0] >= before]
 
-    def feed(self, number: int, steps: Steps, beat: float, window: float) -> None:
-        """Takes what it needs of a batch of the rank with that number."""
+    def wants(self, number: int, beat: float, window: float) -> int:
+        """How many samples it would take of a batch of the rank with that number."""
         rank = self._ranks.setdefault(number, _Rank())
         is_due = beat - rank.sampled_at >= window / self._most * len(self._ranks)
-        wanted = max(self._most - len(self._kept), is_due)
+        return max(self._most - len(self._kept), is_due)
+
+    def feed(self, number: int, steps: Steps, beat: float, window: float) -> None:
+        """Takes what it needs of a batch of the rank with that number."""
+        wanted, rank = self.wants(number, beat, window), self._ranks[number]
         ends, start = np.cumsum(steps.tokens.max(axis=1), dtype=np.int64), 0
         while wanted and start < len(ends):
             before = int(ends[start - 1]) if start else 0

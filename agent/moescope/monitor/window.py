@@ -24,24 +24,39 @@ SHARE_LEVELS: Array = np.append(0, np.logspace(-_OCTAVES, 0, _TOP, base=2))
 
 
 class Window:
-    """The sum of the last so many seconds, which moves on a twentieth at a time."""
+    """The sum of the last so many seconds, which moves on a twentieth at a time.
+
+    Subtracting what leaves would leave crumbs of floats where "nothing" has to be exactly 0. So the older buckets are
+    each kept as the sum of itself and the older ones after it, and the window is the first of those and the newer ones.
+    """
 
     def __init__(self, layers: int, experts: int) -> None:
-        self.tally = self._empty = Tally.zeros(layers, experts)
-        self._buckets: deque[tuple[float, Tally]] = deque()
+        self.tally = self._newer_sum = self._empty = Tally.zeros(layers, experts)
+        self._older: deque[tuple[float, Tally]] = deque()  # each with the time at which it was opened
+        self._newer: list[tuple[float, Tally]] = []
 
     def advance(self, now: float, seconds: float, new: Tally | None) -> None:
+        changed = new is not None
         if new is not None:
-            if self._buckets and now - self._buckets[-1][0] < seconds / _BUCKETS:
-                opened, bucket = self._buckets.pop()
-                self._buckets.append((opened, bucket + new))
+            self._newer_sum += new
+            if self._newer and now - self._newer[-1][0] < seconds / _BUCKETS:
+                opened, bucket = self._newer.pop()
+                self._newer.append((opened, bucket + new))
             else:
-                self._buckets.append((now, new))
-            self.tally += new
-        if self._buckets and now - self._buckets[0][0] > seconds:
-            self._buckets = deque(bucket for bucket in self._buckets if now - bucket[0] <= seconds)
-            # Added up afresh: subtracting floats would leave crumbs where "nothing" has to be exactly 0.
-            self.tally = sum((bucket for _, bucket in self._buckets), self._empty)
+                self._newer.append((now, new))
+        while (buckets := self._older or self._newer) and now - buckets[0][0] > seconds:
+            if not self._older:
+                self._age()
+            self._older.popleft()
+            changed = True
+        if changed:
+            self.tally = self._older[0][1] + self._newer_sum if self._older else self._newer_sum
+
+    def _age(self) -> None:
+        later = self._newer_sum = self._empty
+        while self._newer:
+            opened, bucket = self._newer.pop()
+            self._older.appendleft((opened, later := bucket + later))
 
 
 def packed_shares(counts: Array) -> Array:

@@ -16,6 +16,8 @@ from moescope.routing.steps import Array, Steps
 DECAY = 0.98  # per step
 _FLOOR = 1e-20  # keeps an idle expert's score out of the denormal range, where arithmetic is slow
 _CELLS_PER_STEP = 2048  # larger models are ranked only at a sample of steps
+# Its multiples fall evenly between 0 and 1 and follow no period. NumPy's generators would add 2 MiB to the agent.
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _CHUNK = 64  # rankings made at once
 
 
@@ -29,7 +31,7 @@ class Popularity:
         """Takes in S records. counts [S, *shape]; tokens and passes [S]."""
         later = passes[::-1].cumsum()[::-1]
         weights = DECAY ** (later - passes) * (1 - DECAY**passes) / np.maximum(tokens, 1)
-        use = np.einsum("s,s...->...", weights.astype(np.float32), counts.astype(np.float32))
+        use = np.einsum("s,s...->...", weights.astype(np.float32), counts, dtype=np.float32, casting="unsafe")
         self.scores = np.maximum(self.scores * np.float32(DECAY ** passes.sum()) + use, _FLOOR)
 
 
@@ -47,14 +49,18 @@ class MissCurve:
     def __init__(self, layers: int, experts: int, window: int | None = 120) -> None:
         self._popularity = Popularity(layers, experts)
         self.stride = -(-layers * experts // _CELLS_PER_STEP)  # one step in this many is judged
-        self._random = np.random.default_rng(0)
+        self._draws = 0
         self._routes_by_rank: deque[Array] = deque(maxlen=window)
 
-    def feed(self, steps: Steps) -> None:
-        """Takes in one rank's next steps. A record of several passes teaches the policy, but cannot be judged."""
+    def feed(self, steps: Steps, most_cells: int | None = None) -> None:
+        """Takes in one rank's next steps. A record of several passes teaches the policy, but cannot be judged.
+
+        With `most_cells`, the judged steps have about that many counts together at most.
+        """
         tokens = steps.tokens.max(axis=1, initial=0).astype(np.float64)
         passes = np.where(tokens > 0, steps.passes, 0).astype(np.int64)
-        judged, weights = self._sample(np.where(passes == 1, tokens, 0))
+        stride = max(self.stride, -(-steps.counts.size // most_cells)) if most_cells else self.stride
+        judged, weights = self._sample(np.where(passes == 1, tokens, 0), stride)
         layers, experts = self._popularity.scores.shape
         by_rank, seen = np.zeros(experts), 0
         for start in range(0, len(judged), _CHUNK):
@@ -77,10 +83,12 @@ class MissCurve:
         beyond = np.append(by_rank[::-1].cumsum()[::-1], 0)
         return ratio(beyond, beyond[0])
 
-    def _sample(self, tokens: Array) -> tuple[Array, Array]:
+    def _sample(self, tokens: Array, stride: int) -> tuple[Array, Array]:
         """One step from each stride, drawn by its tokens so that no rare prefill is lost, and what it stands for."""
-        running = np.pad(tokens, (0, -len(tokens) % self.stride)).reshape(-1, self.stride).cumsum(axis=1)
+        running = np.pad(tokens, (0, -len(tokens) % stride)).reshape(-1, stride).cumsum(axis=1)
         total = running[:, -1]
-        drawn = (running > self._random.random((len(total), 1)) * total[:, None]).argmax(axis=1)
-        steps = (np.arange(len(total)) * self.stride + drawn)[total > 0]
+        self._draws += len(total)
+        chances = np.arange(self._draws - len(total), self._draws) * _GOLDEN_RATIO % 1
+        drawn = (running > (chances * total)[:, None]).argmax(axis=1)
+        steps = (np.arange(len(total)) * stride + drawn)[total > 0]
         return steps, total[total > 0] / tokens[steps]

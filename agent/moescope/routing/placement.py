@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,6 +34,16 @@ class Placement:
         """
         first = np.arange(devices) * (experts if engine == "trtllm" else slots) // devices
         return cls(np.tile((first[:, None] + np.arange(slots // devices)).ravel() % experts, (layers, 1)), devices)
+
+    @cached_property
+    def digest(self) -> int:
+        """The same for equal slots, within one process."""
+        return hash(self.slots.tobytes())
+
+    @cached_property
+    def narrow_slots(self) -> Array:
+        """In the two bytes that any expert's number fits in, for files that are written often."""
+        return self.slots.astype(np.int16)
 
     def fold(self, slot_counts: Array, experts: int) -> Array:
         """Routes per physical slot as routes per logical expert. [L, slots] -> [L, E]"""

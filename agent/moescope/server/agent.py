@@ -27,10 +27,12 @@ from moescope.exchange.presence import Presence
 from moescope.exchange.users import UntrustedOwner
 from moescope.fleet.fleet import Fleet
 from moescope.monitor.monitor import Monitor
+from moescope.server.memory import release_unused
 from moescope.settings.live import LiveSettings
 
 TICK_SECONDS = 0.5
 _UPKEEP_SECONDS = 2.0
+_RELEASE_SECONDS = 20.0
 
 log = logging.getLogger("moescope")
 
@@ -70,7 +72,8 @@ class Agent:
             ]
         )
         self.ticked = time.monotonic()
-        self._upkeep_due = 0.0
+        self._upkeep_due = self._release_due = 0.0
+        self._skipping = False  # The loop is leaving out a tick.
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
 
@@ -105,15 +108,37 @@ class Agent:
             self._upkeep_due = time.monotonic() + _UPKEEP_SECONDS
             self._guarded("settings", self.settings.refresh)
             self._guarded("folder", lambda: self._presence.maintain(self.url, self.local_token))
+        self._advance()
+        if self.ticked >= self._release_due:
+            self._release_due = self.ticked + _RELEASE_SECONDS
+            release_unused()
+
+    def catch_up(self) -> None:
+        """Makes up for a tick that the loop has left out, so that no request finds the agent further behind for it."""
+        with self.monitor.lock:
+            if self._skipping and time.monotonic() - self.ticked > TICK_SECONDS:
+                self._advance()
+
+    def _advance(self) -> None:
         with self.monitor.lock:
             now = self.ticked = time.monotonic()
+            self._skipping = False
             self._guarded("monitor", lambda: self.monitor.tick(now))
             self._guarded("fleet", lambda: self.fleet.tick(now))
             self._guarded("controller", lambda: self.control.tick(now))
 
     def _run(self) -> None:
-        while not self._stop.wait(max(0.05, self.ticked + TICK_SECONDS - time.monotonic())):
+        while not self._stop.wait(max(0.05, self._next_tick() - time.monotonic())):
             self.tick()
+
+    def _next_tick(self) -> float:
+        """Waking costs more than reading, so a tick is left out if it would judge nothing and nothing waits for it."""
+        with self.monitor.lock:
+            running = [engine for engine in self.monitor.engines if engine.ranks]
+            self._skipping = bool(running and not self._faults) and all(
+                engine.can_wait and not self.control.of(engine).checker.describe().running for engine in running
+            )
+            return self.ticked + TICK_SECONDS * (1 + self._skipping)
 
     def _guarded(self, part: str, work: Callable[[], None]) -> None:
         try:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import time
-import zlib
+from collections.abc import Iterable
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from isal import isal_zlib
 
 from moescope import __version__
 from moescope.collectors.experts import expert_series
-from moescope.collectors.scrape import exposition
+from moescope.collectors.text import CONTENT_TYPE, exposition
 from moescope.demo.fault import Fault
 from moescope.errors import MoescopeError
 from moescope.server import check, control, fleet, health, placement, views
@@ -19,7 +20,6 @@ from moescope.server.agent import Agent
 from moescope.server.guard import Guard
 from moescope.server.viewer import live_page
 
-_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _STUCK_SECONDS = 30
 _REFUSALS = {400: "It cannot be done as asked.", 401: "The token is missing or wrong.", 422: "A value is not valid."}
 
@@ -37,21 +37,23 @@ def create_app(agent: Agent, fault: Fault | None = None) -> FastAPI:
     app.add_middleware(Guard, tokens=lambda: agent.tokens)
     parts = health, check, control, placement, fleet
     for routes in (views.router(agent, fault), *(part.router(agent) for part in parts)):
-        app.include_router(routes, prefix="/api/v1")
+        app.include_router(routes, prefix="/api/v1", dependencies=[Depends(agent.catch_up)])
     if fault is not None:
         app.include_router(fault.routes())
 
     @app.get("/metrics", response_class=PlainTextResponse)
     def metrics(request: Request) -> Response:
         """Everything but the series of single experts."""
+        agent.catch_up()
         with agent.monitor.lock:
             samples = agent.scrape.samples()
             agent.monitor.ledger.save()
-        return _scraped(request, exposition(samples))
+        return _scraped(request, [exposition(samples)])
 
     @app.get("/metrics/experts", response_class=PlainTextResponse)
     def experts(request: Request) -> Response:
         """The routes of every expert, for a slower scrape."""
+        agent.catch_up()
         return _scraped(request, expert_series(agent.monitor))
 
     @app.get("/healthz", response_class=PlainTextResponse, responses={503: {"description": "Its loop is stuck."}})
@@ -77,8 +79,10 @@ def create_app(agent: Agent, fault: Fault | None = None) -> FastAPI:
     return app
 
 
-def _scraped(request: Request, text: bytes) -> Response:
+def _scraped(request: Request, pieces: Iterable[bytes]) -> Response:
     if "gzip" not in request.headers.get("accept-encoding", ""):
-        return Response(text, media_type=_TEXT_FORMAT)
-    # The fastest level already shrinks this text twentyfold.
-    return Response(zlib.compress(text, 1, 31), media_type=_TEXT_FORMAT, headers={"Content-Encoding": "gzip"})
+        return Response(b"".join(pieces), media_type=CONTENT_TYPE)
+    # Each piece is packed while it is still in the processor's cache. This level shrinks the text fifteenfold.
+    packer = isal_zlib.compressobj(level=1, wbits=31)
+    packed = b"".join([*map(packer.compress, pieces), packer.flush()])
+    return Response(packed, media_type=CONTENT_TYPE, headers={"Content-Encoding": "gzip"})

@@ -10,6 +10,7 @@ from moescope.errors import MoescopeError
 from moescope.server.agent import Agent
 from moescope.server.app import create_app
 from moescope.server.listening import Listener, answering
+from moescope.server.memory import share_one_heap
 from moescope.settings.live import LiveSettings
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -18,6 +19,7 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 @contextmanager
 def serving(settings: LiveSettings, fault: Fault | None = None) -> Iterator[Agent]:
     """An agent that answers at `agent.url` until the block ends. The demo gives it a `fault` to switch."""
+    share_one_heap()
     with _listener(settings().listen) as listener:
         host, port = listener.getsockname()[:2]
         host = _LOOPBACK.get(host, host)

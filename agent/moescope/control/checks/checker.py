@@ -141,7 +141,7 @@ class Checker:
         engine, health = self.engine, self.engine.health
         ranks = engine.ranks
         reloads = sum(rank.reports.checkable.reloads for rank in ranks if rank.reports.checkable)
-        placements = tuple(hash(rank.placement.slots.tobytes()) for rank in ranks if rank.placement)
+        placements = tuple(rank.placement.digest for rank in ranks if rank.placement)
         computation = engine.model.fingerprint, reloads, tuning_of(engine)
         setup = placements, self._monitor.settings().check
         raised = frozenset(verdict.condition for verdict in health.verdicts if verdict.severity != "info")
