@@ -36,7 +36,9 @@ def load_checkpoint(name: str, dtype: str = "auto", device: str | None = None, l
         import torch
         import transformers
     except ImportError:
-        raise MoescopeError("running a model needs torch and transformers; install `moescope[transformers]`") from None
+        raise MoescopeError(
+            "running a model needs torch and transformers; run `pip install '.[transformers]'` in moescope's checkout"
+        ) from None
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     dtype = "float32" if (dtype, device) == ("auto", "cpu") else dtype
     transformers.logging.disable_progress_bar()
