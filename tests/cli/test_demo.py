@@ -6,6 +6,7 @@ from moescope.api.check import FAILING
 from moescope.exchange.presence import TOKEN, read_notice
 from tests.support.agent import MOESCOPE, eventually, process, running_agent
 from tests.support.checks import save, trained_model
+from tests.support.commands import DEMO, moescope, reported
 
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net"]
 
@@ -17,6 +18,20 @@ def test_a_demo_that_others_can_reach_keeps_its_token_out_of_the_log(folder):
     with process(command, stdout=subprocess.PIPE, text=True) as demo:
         said = "".join(demo.stdout.readline() for _ in range(3))
         assert str(folder.agent / TOKEN) in said and read_notice(folder, TOKEN) not in said
+
+
+def test_the_check_command_names_the_expert_that_the_demo_has_broken(folder, tmp_path):
+    with running_agent(folder, command="demo", stdout=subprocess.DEVNULL) as agent:
+        eventually(lambda: moescope("check", "--dir", folder.root, "-o", tmp_path / "good.npz").out.startswith("same"))
+        agent.write("PUT", "/api/v1/demo", {"injected": True, "kind": "expert"})
+        eventually(lambda: moescope("check", "--dir", folder.root).status == 1)
+        found = moescope("check", "--dir", folder.root, "--against", tmp_path / "good.npz")
+        assert found.status == 1 and "layer 8, in the tokens of expert 5" in found.out
+
+
+def test_the_two_traces_of_the_demo_can_be_compared_by_their_loss():
+    report = reported(DEMO.with_name("granite-expert.npz"), "--baseline", DEMO, "--require-perplexity")
+    assert report["perplexity"]["before"] == pytest.approx(20.45, abs=0.01)
 
 
 @pytest.mark.slow

@@ -24,7 +24,8 @@ class DemoChecks:
         with monitor.lock:
             own = [engine for engine in monitor.engines if engine.ranks and engine.model.name == name]
         if own and self._reported != [kind]:
-            report = judge_check(self._check(kind), self._reference)
+            check = self._check(kind)
+            report = judge_check(check, self._reference)
             with monitor.lock:
-                self._control.of(own[0]).checker.take_report(report)
+                self._control.of(own[0]).checker.take_report(report, check)
             self._reported = [kind]

@@ -1,4 +1,4 @@
-"""`python -m moescope.demo.record` makes the demo's checks, and its trace of a broken expert, from real Granite."""
+"""`python -m moescope.demo.record` makes the demo's checks, and its two traces, from real Granite."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from moescope.offline.pretrained import encode, load_pretrained
 from moescope.offline.record import Tracer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_MAX_TOKENS = 2048  # as `moescope record` cuts the prompts of the healthy trace
+_MAX_TOKENS = 2048  # as `moescope record` cuts prompts
 
 
 def main() -> None:
@@ -26,6 +26,7 @@ def main() -> None:
         with damaged(stack, kind):
             write_check(files.check_file(kind), run_check(model, tokenizer))
     prompts = [encode(tokenizer, prompt, _MAX_TOKENS) for prompt in read_prompts(files.PROMPTS)]
+    write_trace(files.HEALTHY_TRACE, tracer.model, map(tracer.routes, prompts))
     with damaged(stack, "expert"):
         write_trace(files.BROKEN_EXPERT_TRACE, tracer.model, map(tracer.routes, prompts))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Literal
 
 from fastapi import APIRouter, Response
@@ -179,9 +178,8 @@ def _engine(engine: Engine, control: ControlLoop) -> EngineStatus:
 
 def _check(engine: Engine, control: ControlLoop) -> CheckStatus | None:
     status = control.of(engine).checker.describe()
-    if engine.latest.identity.kind in SERVERS:
-        return status
-    return replace(status, problem="", failed=False) if status.worst else None  # The demo brings its own checks.
+    checked = engine.latest.identity.kind in SERVERS or status.worst  # The demo brings its own checks.
+    return status if checked else None
 
 
 def _hook_notes(engine: Engine) -> Iterator[str]:

@@ -53,6 +53,7 @@ class Checker:
         self._judged: tuple[Signs, float] | None = None  # of the reports, and when their round began
         self._running: _Running | None = None
         self._asked = self._cannot_run = False
+        self._given = False  # its reports come through `take_report`
         self._unresponsive_since: dict[frozenset[str], float] = {}  # of the ranks that were last tried
         self._problem = self._remedy = self._store_problem = ""
 
@@ -68,6 +69,8 @@ class Checker:
 
     def ask(self) -> None:
         """Starts a round now, or after the one that is running. Raises MoescopeError if none can run."""
+        if self._given and self._reports:  # Whoever gives them keeps them current.
+            return
         replicas_of(self.engine)
         self._asked = True
         self.tick(self.engine.now)
@@ -97,9 +100,10 @@ class Checker:
         self._timing.forget()
         self.tick(self.engine.now)
 
-    def take_report(self, report: CheckReport) -> None:
+    def take_report(self, report: CheckReport, check: Check) -> None:
         """Of a check that was run elsewhere, on an engine that cannot be asked for one, as in the demo."""
         self._reports, self._judged = {0: report}, (self._signs(), self.engine.now)
+        self._checks, self._given = {0: check}, True
         self.tick(self.engine.now)
 
     def latest(self, replica: int | None = None) -> Check:
@@ -122,6 +126,8 @@ class Checker:
         problem = self._problem or ("" if self._monitor.settings().check.enabled else _DISABLED)
         reports, running = list(self._reports.values()), self._asked or self._running is not None
         failed = bool(self._problem)
+        if self._given and reports:
+            problem, failed = "", False
         remedy = self._remedy if failed else ""
         return CheckStatus(self._worst_report(), reports, age, problem, running, failed, self._store_problem, remedy)
 
