@@ -43,7 +43,7 @@ def command(
     options = None
     if not remove:
         if not image or image.split() != [image]:
-            raise MoescopeError("name the moescope image with --image, as in registry.example.com/moescope:0.1.0")
+            raise MoescopeError("name the moescope image with --image, as in registry.example.com/moescope:0.2.0")
         prefix = release if "moescope" in release else f"{release}-moescope"  # as the chart names things
         options = Options(
             image,
