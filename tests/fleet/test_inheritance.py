@@ -132,3 +132,15 @@ def test_an_old_reset_or_unfreeze_from_a_peer_leaves_alone_what_a_person_has_set
         old.write("POST", "/api/v1/fleet/decisions", {"now": 0, "decisions": decisions}).raise_for_status()
         eventually(lambda: new.card["decisions"] == [1, 2] and new.engine.tau == 1.05)
         assert new.control["frozen"] and new.control["in_force"] and not new.control["pending"]
+
+
+def test_an_agent_that_restarts_keeps_its_own_reference(tmp_path):
+    with fleet_of(tmp_path, 2) as fleet:
+        established(fleet, 0, checked=True)
+        pod = established(fleet, 1, checked=True, own_process=True)
+        eventually(lambda: pod.verdict == "same")
+        pod.process.terminate(), pod.process.wait()
+        again = fleet.agent(1, folder=pod.folder)
+        eventually(lambda: again.get("/api/v1/fleet/card").json()["engines"] and again.verdict == "same")
+        assert again.value("moe_peer_requests_total", outcome="answered")
+        assert [entry["action"] for entry in again.journal("noted")].count("reference") == 1

@@ -44,7 +44,6 @@ class Checker:
         self.held = False  # no round starts, since a peer may be about to give a reference
         self._monitor = monitor
         self._store = ReferenceStore(monitor.state_dir, engine.key)
-        self._references: References | None = None  # read when the first check needs it
         self._timing = Timing()
         self._reports: dict[int, CheckReport] = {}
         self._unsteered: dict[int, CheckReport] = {}  # the last reports made without steering
@@ -56,6 +55,10 @@ class Checker:
         self._given = False  # its reports come through `take_report`
         self._unresponsive_since: dict[frozenset[str], float] = {}  # of the ranks that were last tried
         self._problem = self._remedy = self._store_problem = ""
+        # A stored reference of other weights is read only for the first check, since a peer may have a better one.
+        stored = self._load()
+        is_ours = stored.plain is not None and stored.plain.model.fingerprint == engine.model.fingerprint
+        self._references: References | None = stored if is_ours else None
 
     @property
     def reference(self) -> Check | None:
