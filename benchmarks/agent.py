@@ -5,6 +5,7 @@ Each argument is a load to measure instead of the usual two: LAYERS,EXPERTS[,RAN
 
 import contextlib
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,13 +18,13 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.deployment import cpu_seconds, cpu_shares, deployment, machine, milliseconds
-from benchmarks.ranks import Load
+from benchmarks.ranks import Load, Ranks
 from moescope.settings.check import CheckSettings
 from tests.support.agent import eventually, parse, process, running_agent
 
 RELEASE = "3cd5a19"
 ROOT = Path(__file__).parent.parent
-LOADS = Load(61, 256), Load(122, 1280)  # The second has ten times the series.
+LOADS = Load(61, 256), Load(122, 1280)  # The second has ten times the experts.
 WARM_SECONDS = 65  # until the window is full
 SECONDS = 60  # By their end the page's history is full too.
 PATHS = ("/metrics", "/metrics/experts", "/api/v1/status", "/api/v1/heatmap", "/api/v1/history?layer=3")
@@ -96,6 +97,23 @@ def plain_cost(text):
     return milliseconds(lambda: generate_latest(Plain()), 5, time.thread_time)
 
 
+def scrape_growth():
+    """The agent's CPU for the gzipped scrape at ten times the series, over that at 61 x 256. Both serve only counts."""
+    with contextlib.ExitStack() as stack:
+        agents = []
+        for load in LOADS:
+            folder, _, own = stack.enter_context(machine(load))
+            ranks = Ranks(folder, load)
+            for rank in range(load.ranks):
+                ranks.publish(rank, np.arange(load.steps))
+            agents.append(stack.enter_context(running_agent(folder, env=os.environ | own)))
+
+        def cost(agent):
+            return milliseconds(lambda: agent.get("/metrics/experts"), 5, lambda: cpu_seconds(agent))
+
+        return statistics.median(cost(agents[1]) / cost(agents[0]) for _ in range(9))
+
+
 def measure(load, bytecode):
     with deployment(load, installed(ROOT, bytecode)) as (agent, ranks):
         with release(load, bytecode) as old, ranks.running():
@@ -132,9 +150,7 @@ def main():
     for name in columns[0]:
         values = (column[name] for column in columns)
         print(f"| {name} | {' | '.join(f'{value:.3g}' if value < 100 else f'{value:,.0f}' for value in values)} |")
-    if loads == LOADS:
-        growth = columns[1][SCRAPE] / columns[0][SCRAPE]
-        print(f"\nAt ten times the series, that scrape takes {growth:.1f} times as long (target 10).")
+    print(f"\nAt ten times the series, that scrape costs the agent {scrape_growth():.1f} times as much (target 10).")
 
 
 if __name__ == "__main__":
