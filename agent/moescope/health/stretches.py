@@ -5,6 +5,7 @@ The judge takes sums, and one sum costs far less to judge than many. So records 
 
 from __future__ import annotations
 
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +14,7 @@ from moescope.health.evidence import BUCKETS
 from moescope.health.rules.damage import LOST_AGREEMENT, MIN_COMPARED
 from moescope.routing.measures import ratio
 from moescope.routing.steps import Array, Steps
+from moescope.routing.tally import sum_steps
 from moescope.settings.conditions import ConditionSettings
 
 NARROW = 0.8  # The sum of a layer's squared rates over k. It is 1 in a collapse, and rarely above 0.75 on prose.
@@ -51,12 +53,18 @@ class _Pieces:
 
     def __init__(self, steps: Steps, starts: Array) -> None:
         self._steps, self._starts = steps, starts
-        self._counts, self._tokens = self._summed(steps.counts), self._summed(steps.tokens)
+        self._tokens = self._summed(steps.tokens)
+
+    @cached_property
+    def _counts(self) -> Array:
+        counts, edges = self._steps.counts, pairwise([*self._starts, len(self._steps)])
+        if len(self._starts) == len(counts):
+            return counts.astype(np.float32)
+        return np.array([sum_steps(counts[start:stop]) for start, stop in edges], np.float32)
 
     def turns_critical(self) -> Array:
         """Whether a piece has other signs of a critical fault than the one before it. -> [P] bool"""
-        squares, routes = np.einsum("ple,ple->pl", self._counts, self._counts), self._counts.sum(axis=2)
-        marks = [squares > NARROW * routes * self._tokens]
+        marks = [self._narrow()]
         faulty = self._steps.nonfinite, self._steps.invalid, self._steps.positions_invalid
         marks += [self._summed(values) > 0 for values in faulty if values is not None]
         return np.asarray(np.diff(np.column_stack(marks), axis=0, prepend=False).any(axis=1))
@@ -76,10 +84,16 @@ class _Pieces:
             changed |= np.abs(np.diff(ratio(kept, compared * (compared >= MIN_COMPARED)))) > LOST_AGREEMENT / 2
         return np.asarray(changed)
 
+    def _narrow(self) -> Array:
+        """-> [P, L] bool"""
+        # The squares sum to at most the largest count times the routes, which rules out most batches at little cost.
+        if (self._summed(self._steps.counts.max(axis=2)) <= NARROW * self._tokens).all():
+            return np.zeros(self._tokens.shape, bool)
+        squares, routes = np.einsum("ple,ple->pl", self._counts, self._counts), self._counts.sum(axis=2)
+        return np.asarray(squares > NARROW * routes * self._tokens)
+
     def _summed(self, values: Array) -> Array:
-        if len(self._starts) == len(values):
-            return values.astype(np.float32)
-        return np.array([part.sum(axis=0, dtype=np.float32) for part in np.split(values, self._starts[1:])])
+        return np.add.reduceat(values, self._starts, dtype=np.float32)
 
 
 def _falls_silent(counts: Array) -> Array:

@@ -78,7 +78,7 @@ class Tally:
         known = steps.arrays()
         sums = vars(cls.zeros(layers, experts))
         sums.update({name: known[name].sum(axis=0, dtype=np.float64) for name in _SUMMED if name in known})
-        sums["counts"] = _sum_steps(steps.counts)
+        sums["counts"] = sum_steps(steps.counts)
         by_phase = steps.phase[:, None] == np.arange(len(PHASES))
         sums["phase_tokens"] = steps.tokens.T.astype(np.float64) @ by_phase
         for name in known.keys() & _SAME_IN_EVERY_LAYER:
@@ -178,7 +178,8 @@ def _accumulator(values: Array, terms: int) -> np.dtype[Any]:
     return values.dtype if values.itemsize == 8 else np.dtype(np.int64)
 
 
-def _sum_steps(values: Array) -> Array:
+def sum_steps(values: Array) -> Array:
+    """Of integers. [S, ...] -> int64 [...]"""
     sums: Array = values.sum(axis=0, dtype=_accumulator(values, len(values))).astype(np.int64, copy=False)
     return sums
 
