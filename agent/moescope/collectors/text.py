@@ -1,4 +1,4 @@
-"""Prometheus' text format. prometheus-client takes ten times as long to write it, with an object for each series."""
+"""Prometheus' text format. prometheus-client takes five times as long to write it, with an object for each series."""
 
 from __future__ import annotations
 
