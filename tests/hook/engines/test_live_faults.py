@@ -56,7 +56,7 @@ class Live:
             (self.faults / name).unlink()
 
 
-@pytest.fixture(scope="module", params=["vllm", "sglang"])
+@pytest.fixture(scope="module", params=["vllm", pytest.param("sglang", marks=pytest.mark.slow)])
 def live(request, tmp_path_factory):
     home = tmp_path_factory.mktemp(request.param)
     folder, model = Folder(home / "exchange"), home / "model"

@@ -59,7 +59,8 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(
     ("arguments", "release", "replicas", "ranks"),
     [
-        pytest.param(["--pp-size", 2], NEWEST, 1, [1], id="pipeline"),
+        pytest.param([], NEWEST, 1, [0], id="single"),
+        slow(["--pp-size", 2], NEWEST, 1, [1], id="pipeline"),
         slow(["--tp-size", 2], NEWEST, 1, [0, 1], id="tensor"),
         slow(["--dp-size", 2], NEWEST, 2, [0], id="replicas"),
         slow(["--tp-size", 2, "--attn-dp-size", 2], NEWEST, 2, [0, 1], id="attention"),

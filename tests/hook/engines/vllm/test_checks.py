@@ -75,30 +75,37 @@ def assert_users_are_untouched(server, agent, folder, checks):
     assert {value for _, value in agent.series("moe_coverage_ratio")} == {1}
 
 
-def test_damage_is_found_in_mid_run_and_after_a_restart_and_a_rollback_clears_it(home, reference, folder):
+def test_damage_is_found_in_mid_run_and_the_label_follows_a_reload(home, reference, folder):
+    permuted = find_layers(with_experts_permuted(trained_model())).model.fingerprint
+    with running_agent(folder) as agent, served(home, folder, "good", *EAGER) as server:
+        assert latest(agent)["worst"]["verdict"] == "unknown"
+        assert (agent.counts().sum(), held(agent)) == (0, set())
+        status, report = checked("--dir", folder.root, "--against", home / "reference.npz")
+        assert (status, report["verdict"]) == (0, "same")
+        assert report["loss"] == pytest.approx(reference.text_loss, abs=1e-3)
+        assert_users_are_untouched(server, agent, folder, 4)
+
+        expert = modest_expert(reference, 1)
+        server.call("scale_expert", 1, expert, 0.5)
+        status, report = checked("--dir", folder.root)
+        assert (status, report["layer"], report["experts"], report["ranks"]) == (1, 1, [expert], [0])
+        assert agent.value("moe_check_blamed", layer="1", experts=str(expert)) == 1
+        server.call("scale_expert", 1, expert, 2)
+        assert checked("--dir", folder.root)[1]["verdict"] == "same"
+
+        assert label(agent) == reference.model.fingerprint != permuted
+        for name, wanted in (("bad", permuted), ("good", reference.model.fingerprint)):
+            server.call("reload_weights", weights_path=str(home / name))
+            eventually(lambda wanted=wanted: label(agent) == wanted)
+        assert "failed" not in rounds(agent)
+
+
+@slow
+def test_damage_is_found_after_a_restart_and_a_rollback_clears_it(home, reference, folder):
     permuted = find_layers(with_experts_permuted(trained_model())).model.fingerprint
     with running_agent(folder) as agent:
-        with served(home, folder, "good", *EAGER) as server:
+        with served(home, folder, "good", *EAGER):
             assert latest(agent)["worst"]["verdict"] == "unknown"
-            assert (agent.counts().sum(), held(agent)) == (0, set())
-            status, report = checked("--dir", folder.root, "--against", home / "reference.npz")
-            assert (status, report["verdict"]) == (0, "same")
-            assert report["loss"] == pytest.approx(reference.text_loss, abs=1e-3)
-            assert_users_are_untouched(server, agent, folder, 4)
-
-            expert = modest_expert(reference, 1)
-            server.call("scale_expert", 1, expert, 0.5)
-            status, report = checked("--dir", folder.root)
-            assert (status, report["layer"], report["experts"], report["ranks"]) == (1, 1, [expert], [0])
-            assert agent.value("moe_check_blamed", layer="1", experts=str(expert)) == 1
-            server.call("scale_expert", 1, expert, 2)
-            assert checked("--dir", folder.root)[1]["verdict"] == "same"
-
-            assert label(agent) == reference.model.fingerprint != permuted
-            for name, wanted in (("bad", permuted), ("good", reference.model.fingerprint)):
-                server.call("reload_weights", weights_path=str(home / name))
-                eventually(lambda wanted=wanted: label(agent) == wanted)
-
         with served(home, folder, "bad", *EAGER):
             eventually(lambda: "model_broken" in held(agent), 180)
             assert agent.get("/api/v1/gateway").status_code == 503

@@ -117,6 +117,7 @@ class TestCompiled:
         assert run.server.complete_all(PROMPTS) == unwatched
 
 
+@pytest.mark.slow
 class TestTensorAndPipelineParallel:
     @pytest.fixture(scope="class")
     @classmethod
