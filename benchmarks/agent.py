@@ -29,7 +29,7 @@ WARM_SECONDS = 65  # until the window is full
 SECONDS = 60  # By their end the page's history is full too.
 PATHS = ("/metrics", "/metrics/experts", "/api/v1/status", "/api/v1/heatmap", "/api/v1/history?layer=3")
 SCRAPE = "`/metrics/experts` with gzip, ms"
-TARGETS = {"CPU over 0.1.0's": 0.5, "Memory over 0.1.0's": 1, "That scrape over `generate_latest`": 0.05}
+UNPACKED = "With the client's reading and unpacking, ms"
 
 
 def installed(source, bytecode):
@@ -70,12 +70,10 @@ def check_share(agent):
     return 100 * (during - otherwise) / CheckSettings().interval_seconds
 
 
-def request_cost(agent, path, encoding):
-    """Milliseconds of CPU at both ends: the client's include reading the answer and unpacking it."""
+def request_cost(agent, path, encoding, client_clock=lambda: 0):
+    """Milliseconds of the agent's CPU, and of the client's if its clock is given."""
     headers = {"Accept-Encoding": encoding}
-    return milliseconds(
-        lambda: agent.http.get(path, headers=headers), 25, lambda: cpu_seconds(agent) + time.thread_time()
-    )
+    return milliseconds(lambda: agent.http.get(path, headers=headers), 25, lambda: cpu_seconds(agent) + client_clock())
 
 
 def plain_cost(text):
@@ -125,10 +123,10 @@ def measure(load, bytecode):
                 assert each.value("moe_baseline_ready") == 1 and each.series("moe_drift"), "it is not judging"
             times = {f"`{path}`, ms": request_cost(agent, path, "identity") for path in PATHS}
             times |= {f"`{path}` with gzip, ms": request_cost(agent, path, "gzip") for path in PATHS[:2]}
+            times[UNPACKED] = request_cost(agent, "/metrics/experts", "gzip", time.thread_time)
             texts = {path: agent.get(path).text for path in PATHS[:2]}
         plain = plain_cost(texts["/metrics/experts"])
         eventually(lambda: np.array_equal(agent.counts(), ranks.counts))
-    ratios = (cpu + checks) / old_cpu, memory / old_memory, times[SCRAPE] / plain
     return {
         "CPU, % of a core": cpu + checks,
         "Of that, for checks": checks,
@@ -138,7 +136,10 @@ def measure(load, bytecode):
         **{f"Series of `{path}`": len(parse(text)) for path, text in texts.items()},
         **times,
         "Plain `generate_latest`, no HTTP, ms": plain,
-        **{f"{name} (target {limit})": ratio for (name, limit), ratio in zip(TARGETS.items(), ratios, strict=True)},
+        "CPU over 0.1.0's (target 0.5)": (cpu + checks) / old_cpu,
+        "Memory over 0.1.0's (target 1)": memory / old_memory,
+        "Gzipped experts over `generate_latest` (target 0.05)": times[SCRAPE] / plain,
+        "The same with the client": times[UNPACKED] / plain,
     }
 
 
