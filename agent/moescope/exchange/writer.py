@@ -38,7 +38,6 @@ class RankWriter:
         self.placement: Placement | None = None
         self.reports = Reports()
         self._folder = folder
-        self._state_path = folder.state(self.instance)
         self.identity = identity
         self._steps_bytes = steps_bytes
         self._started = time.monotonic()
@@ -96,7 +95,7 @@ class RankWriter:
         batches = (self._next_batch - len(self._sizes), self._next_batch)
         header = self.instance, self.identity, self._started, now, batches, replace(self.reports)
         state = RankState(*header, self.placement, totals=self._totals)
-        write_frame(self._state_path, *state.frame())
+        write_frame(self._folder.state(self.instance), *state.frame())
 
     def _trim(self, limit: int) -> None:
         while len(self._sizes) > MAX_BATCHES or sum(self._sizes) > limit:
@@ -104,9 +103,9 @@ class RankWriter:
             self._sizes.popleft()
 
     def _hold_lock(self) -> None:
+        path = self._folder.lock(self.instance)
         if self._lock is not None and os.fstat(self._lock.fileno()).st_nlink:
             return
-        path = self._folder.lock(self.instance)
         self.close()
         self._lock = None
         self._folder.create()
