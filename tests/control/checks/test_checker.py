@@ -130,6 +130,13 @@ def test_each_replica_is_checked_by_itself_and_the_holder_is_named(folder, damag
         assert bad["summary"].startswith(f"Replica {damaged}: ")
         assert bad["summary"].endswith(f"Held by rank {damaged}, on GPU-{damaged}.")
 
+        def kept():
+            return [agent.get("/api/v1/check/file", replica=number).is_success for number in (damaged, 1 - damaged)]
+
+        assert kept() == [True, False]
+        checked("--dir", folder.root)
+        assert kept() == [True, True]
+
 
 def test_every_replica_is_compared_with_a_file_and_the_holder_is_named(folder, tmp_path):
     writers = [RankWriter(folder, identity(range(8), rank=rank, ranks=2, gpus=(f"GPU-{rank}",))) for rank in (0, 1)]

@@ -24,6 +24,8 @@ from moescope.routing.check import Check
 
 _DISABLED = "`check.enabled` is false, so checks run only when they are asked for"
 _UNRESPONSIVE_REMEDY = "See in the engine's log whether its HTTP server has started, and is still running."
+# A check takes a megabyte at 61 x 256. A person may compare each replica's with a file, and others need only the worst.
+_ALL_KEPT_SECONDS = 600.0
 
 log = logging.getLogger("moescope")
 
@@ -47,7 +49,8 @@ class Checker:
         self._timing = Timing()
         self._reports: dict[int, CheckReport] = {}
         self._unsteered: dict[int, CheckReport] = {}  # the last reports made without steering
-        self._checks: dict[int, Check] = {}  # the latest of each replica
+        self._checks: dict[int, Check] = {}  # the latest, by replica
+        self._all_kept_until = 0.0
         self._tuning = ""  # the steering under which they ran
         self._judged: tuple[Signs, float] | None = None  # of the reports, and when their round began
         self._running: _Running | None = None
@@ -112,6 +115,8 @@ class Checker:
     def latest(self, replica: int | None = None) -> Check:
         """By default that of the worst replica."""
         if (check := self._worst_check() if replica is None else self._checks.get(replica)) is None:
+            if replica in self._reports:
+                raise MoescopeError("only the worst replica's check is kept, unless it was asked for; start a check")
             raise MoescopeError(f"no check of {'this engine' if replica is None else 'that replica'} has run yet")
         if self._tuning:
             raise MoescopeError("steering was in force, so this check compares with no other; run `rebalance --reset`")
@@ -120,7 +125,7 @@ class Checker:
     def placed(self, report: CheckReport) -> CheckReport:
         """A report on one of the latest checks, with the replica, the ranks and the GPUs that it blames."""
         report, name = with_holders(report, self.engine), f"Replica {report.replica}: "
-        if len(self._checks) > 1 and report.verdict in FAILING:
+        if len(self._reports) > 1 and report.verdict in FAILING:
             return replace(report, summary=name + report.summary.removeprefix(name))
         return report
 
@@ -209,7 +214,12 @@ class Checker:
             self._save(references.plain)
         self._references, self._judged = references, (signs, began)
         self._checks, self._tuning = dict(sorted(outcome.checks.items())), work.tuning
-        self._reports = {number: self.placed(outcome.reports[number]) for number in self._checks}
+        self._reports = {number: outcome.reports[number] for number in self._checks}
+        self._reports = {number: self.placed(report) for number, report in self._reports.items()}
+        self._all_kept_until = now + _ALL_KEPT_SECONDS if asked else self._all_kept_until
+        if now >= self._all_kept_until:
+            kept = self._worst_check()
+            self._checks = {number: check for number, check in self._checks.items() if check is kept}
         if not work.tuning:
             self._unsteered = self._reports
         worst = self._worst_report()
