@@ -22,8 +22,6 @@ from tests.support.fleet import TOKEN
 BALANCED = "--tp-size", 2, "--ep-size", 2, "--ep-num-redundant-experts", 2, "--enable-eplb"
 OWN_INTERVAL = 200  # of SGLang's own balancer, in steps
 CONFIG = {"window_seconds": 30, "check": {"interval_seconds": 8}, "controller": {"review_seconds": 10}}
-# In one layer, the tiny model's entropy differs between requests three times as much as in a typical one of Granite's.
-CONFIG["conditions"] = {"entropy_shift": 1.0}
 USERS = 2
 
 

@@ -146,10 +146,8 @@ def test_samples_stand_for_all_tokens_whatever_the_size_of_a_step(tokens):
 def test_no_short_prompt_stands_for_another_and_steady_decoding_is_still_sampled_thinly(monkeypatch):
     monkeypatch.setattr(entropy, "_EVERY_SECONDS", float("inf"))
     sampler = Sampler(8)
-    for prompts in ([40], [64, 64, 64, 20], [200, 190]):
-        sampler.pick(1)
-        assert [sampler.pick(tokens).weight for tokens in prompts] == [1] * len(prompts)
-    samples = [sampler.pick(batch) for batch in (32, 33, 31, 32) * 22][8:]
+    assert {sampler.pick(tokens, tokens).weight for tokens in (40, *[64] * 12, 20, 200, 190)} == {1}
+    samples = [sampler.pick(batch) for batch in (32, 40, 24, 32) * 20]
     assert sum(bool(sample and sample.weight) for sample in samples) == 10
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -28,8 +27,7 @@ _CELLS = 4096  # logits examined per layer and sample
 _MIN_ROWS = 16
 _EVERY_TOKENS = 512
 _EVERY_STEPS = 8
-# A step is taken to hold a prompt if it has this many tokens, and one of the last few had this share of them or less.
-_PROMPT_TOKENS, _DECODE_SHARE = 16, 7 / 8
+_PROMPT_TOKENS = 16  # Fewer count for little, even eight times over.
 # Between those samples, cheaper ones look only for logits that are not finite: about 8 rows in any 128 tokens.
 _FINITE_TOKENS, FEW_ROWS = 128, 8
 _GOLDEN = 0.618034  # Its multiples spread evenly over 0 to 1, and never repeat.
@@ -100,21 +98,17 @@ class Sample(NamedTuple):
 class Sampler:
     """Picks the steps and the rows whose logits are examined. Entropy takes every large step, and every eighth.
 
-    It also takes a step whose size gives away a short prompt. A step of decoding is like the next, but a prompt is not:
-    one of a repeated word, standing for the next seven, would look like a shift in the router's entropy.
+    It also takes every step with a prompt in it. A step of decoding is like the next, but a prompt is not: one of a
+    repeated word, standing for the next seven, would look like a shift in the router's entropy.
     """
 
     def __init__(self, experts: int) -> None:
         self._rows = sample_rows(experts)
         self._credit = self._due = 0.0
         self._samples = self._covered = 0
-        self._recent: deque[int] = deque(maxlen=_EVERY_STEPS)  # tokens of the latest steps
 
-    def pick(self, tokens: int, *, always: bool = False) -> Sample | None:
-        now = time.monotonic()
-        if tokens:
-            self._recent.append(tokens)
-        always = always or (tokens >= _PROMPT_TOKENS and min(self._recent) <= tokens * _DECODE_SHARE)
+    def pick(self, tokens: int, prompt_tokens: int = 0, *, always: bool = False) -> Sample | None:
+        now, always = time.monotonic(), always or prompt_tokens >= _PROMPT_TOKENS
         share = 1.0 if always or now > self._due else min(1.0, max(tokens / _EVERY_TOKENS, 1 / _EVERY_STEPS))
         self._credit += share
         self._covered -= tokens  # what is left of the tokens that the last sample speaks for

@@ -173,11 +173,14 @@ class Recorder:
 
         return timed
 
-    def begin(self, tokens: int, *, timed: bool = True) -> Step | None:
-        """Starts to record `tokens` rows. None means: record nothing. One rank per scheduler should be `timed`."""
+    def begin(self, tokens: int, prompt_tokens: int = 0, *, timed: bool = True) -> Step | None:
+        """Starts to record `tokens` rows, about `prompt_tokens` of them from prompts. None means: record nothing.
+
+        One rank per scheduler should be `timed`.
+        """
         try:
             if self._may_record():
-                sample = self._sampler.pick(tokens, always=self.tap is not None)
+                sample = self._sampler.pick(tokens, prompt_tokens, always=self.tap is not None)
                 return Step(sample, self._passes.current() if timed else None)
         except Exception as error:
             self.fail(error)

@@ -99,12 +99,12 @@ class Staging:
         except Exception as error:
             self._recorder.fail(error)
 
-    def begin(self, tokens: int, *, timed: bool = True, checking: bool = False) -> Step | None:
+    def begin(self, tokens: int, prompt_tokens: int = 0, *, timed: bool = True, checking: bool = False) -> Step | None:
         """Clears what earlier passes wrote, so that a layer that writes nothing counts nothing.
 
         `checking`: some of the tokens are a check's, so the step's time is not that of users' requests.
         """
-        step = self._recorder.begin(tokens, timed=timed and not checking)
+        step = self._recorder.begin(tokens, prompt_tokens, timed=timed and not checking)
         self._deferral.begin()
         if step is not None:
             self._step_ids(tokens).fill_(-1)

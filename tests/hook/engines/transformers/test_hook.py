@@ -42,6 +42,14 @@ def test_counts_are_exact_and_logits_identical(family, folder):
     assert (state.totals.sampled == 18).all()
 
 
+def test_every_one_of_a_run_of_equal_short_prompts_is_sampled(folder):
+    model = tiny_model("mixtral")
+    with moescope.attach(model, folder.root):
+        for _ in range(12):
+            model(**left_padded([20]))
+    assert (published(folder)[0].totals.sampled == 12 * 20).all()
+
+
 @pytest.mark.parametrize(("family", "score"), [("mixtral", torch.exp), ("deepseek_v3", torch.sigmoid)])
 def test_entropy_follows_the_routers_own_scoring(family, score, folder):
     model, logits = tiny_model(family), []

@@ -9,6 +9,7 @@ import torch
 
 from moescope.exchange.tuning import TuningUpdate
 from moescope.hook.engines.sharded import gate_digest
+from moescope.hook.recording import entropy
 from moescope.routing.tuning import Tuning
 from tests.support import vllm_cluster
 from tests.support.agent import eventually
@@ -24,6 +25,19 @@ def test_without_the_variable_nothing_is_touched(serve, folder, monkeypatch):
 
     assert serve(worker) is None
     assert "execute_model" not in vars(worker.model_runner) and not folder.root.exists()
+
+
+@pytest.mark.parametrize(("drafts", "sampled_steps"), [(0, 17), (19, 3)])
+def test_every_chunk_of_a_prompt_is_sampled_and_drafts_are_no_prompt(serve, monkeypatch, drafts, sampled_steps):
+    monkeypatch.setattr(entropy, "_EVERY_SECONDS", float("inf"))
+    worker = Worker(Cluster(((20,),) * 17), 0)
+    known = {"num_scheduled_tokens": {"a": 20}, "scheduled_spec_decode_tokens": {"a": [0] * drafts}}
+    scheduler = SimpleNamespace(
+        schedule=lambda step, n: SimpleNamespace(step=step, total_num_scheduled_tokens=n, **known)
+    )
+    monkeypatch.setattr(worker, "serve", lambda _: Worker.serve(worker, scheduler))
+
+    assert serve(worker).totals.audited.tolist() == [8 * sampled_steps] * len(LAYERS)
 
 
 def test_a_kernel_whose_rule_is_not_known_shows_as_coverage_with_one_line_and_is_not_replaced(serve, warnings):

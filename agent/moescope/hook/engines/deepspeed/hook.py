@@ -119,7 +119,8 @@ class DeepSpeedHook:
                 self._tuner.apply(update)
             tokens = self._tokens if first_input is None else _token_shape(first_input).numel()
             self.recorder.enter(tokens)
-            step = self.recorder.begin(tokens) if self.stack.copy == 0 else None
+            of_prompts = tokens * (_phase(first_input) == PREFILL)
+            step = self.recorder.begin(tokens, of_prompts) if self.stack.copy == 0 else None
             return None if step is None else _OpenStep(step, {})
         return None
 
@@ -164,11 +165,14 @@ class DeepSpeedHook:
             counts = Counts(chosen, dropped, [result.ids for result in results])
             shape = None if first.logits is None else first.logits.shape
             logits = [own if own is not None and own.shape == shape else None for _, _, own, _ in results]
-            phase = DECODE if first_input is not None and _token_shape(first_input)[1:] == (1,) else PREFILL
             inputs = None
             if first_input is not None:
                 inputs = signatures(first_input) if first_input.is_floating_point() else first_input.flatten()
-            self.recorder.end(current.step, phase, counts, logits, inputs=inputs)
+            self.recorder.end(current.step, _phase(first_input), counts, logits, inputs=inputs)
+
+
+def _phase(first_input: Tensor | None) -> int:
+    return DECODE if first_input is not None and _token_shape(first_input)[1:] == (1,) else PREFILL
 
 
 def _token_shape(first_input: Tensor) -> torch.Size:

@@ -165,7 +165,8 @@ class SglangHook:
             staging, checks = self._staging, self._checks(batch, tokens)
             if tokens > staging.ids.shape[1]:  # Too long for any graph, so it can have buffers of its own.
                 staging = Staging(self.recorder, tokens, self._device, rules=self._rules)
-            step = staging.begin(tokens, timed=self._position.leads, checking=bool(checks))
+            phase = self._phase(mode)
+            step = staging.begin(tokens, tokens * (phase != DECODE), timed=self._position.leads, checking=bool(checks))
             if step is None:
                 return _Begun()
             self.rows.staging = staging
@@ -173,7 +174,6 @@ class SglangHook:
                 self._read_residents()
             # A prompt that came as vectors has made-up ids.
             inputs = batch.input_ids if batch.input_embeds is None else signatures(batch.input_embeds)
-            phase = self._phase(mode)
             return _Begun(step, phase, tokens, inputs, checks, self._positions(batch, phase, tokens))
         return _Begun()
 

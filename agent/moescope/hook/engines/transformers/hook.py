@@ -101,7 +101,7 @@ class TransformersHook:
         try:
             batch = self._batch(arguments)
             if batch is not None and not compiling:
-                step = self._begin(batch[0], _context(arguments))
+                step = self._begin(*batch[:2], _context(arguments))
                 self._inputs.begin(prefill=batch[1] == PREFILL)
         except Exception as error:
             self.recorder.fail(error)
@@ -148,11 +148,11 @@ class TransformersHook:
         phase = DECODE if isinstance(longest, int | torch.SymInt) and longest == 1 else PREFILL
         return batch * length, phase, valid, self._inputs.tokens(inputs, source)
 
-    def _begin(self, tokens: int, context: int = 0, *, timed: bool = True) -> Step | None:
+    def _begin(self, tokens: int, phase: int, context: int = 0, *, timed: bool = True) -> Step | None:
         for callback in self.before_step:
             callback()
         self.recorder.enter(tokens, context)
-        return self.recorder.begin(tokens, timed=timed) if self._owner else None
+        return self.recorder.begin(tokens, tokens * (phase == PREFILL), timed=timed) if self._owner else None
 
     def _end(
         self,
@@ -251,7 +251,7 @@ def _end_compiled(
     if (hook := _HOOKS.get(key)) is None:
         return
     with hook.recorder.guard:
-        step = hook._begin(tokens, timed=False)
+        step = hook._begin(tokens, phase, timed=False)
         hook.recorder.leave(timed=False)  # Only the end of a compiled step runs any Python.
         if step:
             sample = step.sample

@@ -195,8 +195,11 @@ class VllmHook:
                 requests = getattr(scheduled, "num_scheduled_tokens", ())
                 checking = PREFIX in "".join(requests)
                 self.recorder.enter(tokens, checking=checking)
+                # A request that is decoding has one token and its drafts.
+                drafts = sum(map(len, getattr(scheduled, "scheduled_spec_decode_tokens", {}).values()))
+                of_prompts = tokens - len(requests) - drafts
                 if self._staging and (
-                    step := self._staging.begin(tokens, timed=self._position.leads, checking=checking)
+                    step := self._staging.begin(tokens, of_prompts, timed=self._position.leads, checking=checking)
                 ):
                     return self._staging, step, tokens, scheduled.num_scheduled_tokens if checking else None
         return None

@@ -146,7 +146,7 @@ CHECKS = (
         "vllm.entrypoints.launchers.cli_args:FrontendArgs",
         fields=["host", "port", "ssl_certfile", "ssl_keyfile", "uds"],
     ),
-    _reads("vllm.v1.core.sched.output:SchedulerOutput", "num_scheduled_tokens"),
+    _reads("vllm.v1.core.sched.output:SchedulerOutput", "num_scheduled_tokens scheduled_spec_decode_tokens"),
     _reads("vllm.config:VllmConfig", "kv_transfer_config speculative_config"),
     _reads("vllm.config:KVTransferConfig", "kv_role"),
     _reads("vllm.config:ModelConfig", "dtype get_vocab_size skip_tokenizer_init"),
