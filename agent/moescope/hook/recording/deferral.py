@@ -1,10 +1,8 @@
 """Copies all layers' ids and logits together, in the last layer, so that the other layers add no kernel to a graph.
 
 Until then a pass only holds the tensors. That keeps their memory, and inside a CUDA graph their addresses, to
-themselves. It is right only if nothing overwrites them meanwhile, and some engines do: a kernel may rewrite ids in
-place, and compiled code may reuse the buffer of its logits. So passes outside graphs, such as those of the warm-up,
-serve as trials. What they have not shown to last is saved in its layer, by one kernel for both tensors. Without any
-trial, or after one that went wrong, each layer stores its own tensors at once.
+themselves. What `trials` have not shown to last that long is saved in its layer, by one kernel for both tensors.
+Without any trial, or after one that went wrong, each layer stores its own tensors at once.
 """
 
 from __future__ import annotations
@@ -17,7 +15,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from moescope.hook.recording import host
+from moescope.hook.recording.trials import Trials, copied_together
 
 log = logging.getLogger("moescope")
 
@@ -28,12 +26,7 @@ Store = Callable[[int | slice, Tensor | None, Tensor | None, int, bool], None]
 _Write = tuple[int, Tensor | None, Tensor | None]  # a row, its ids and its logits
 
 _HELD_BYTES = 16 << 20  # of all layers' logits. A step with more takes so long that a copy in each layer is lost in it.
-_COMPARED_ROWS = 256  # of each tensor in a trial
 _TRIAL_STEPS = 1024  # An engine without graphs has a trial every so many steps, and on the first step of each size.
-
-# What the trials have found. Ids come first and logits second in each pair.
-_RAN, _WENT_WRONG, _VARIED, _OVERWRITTEN = 0, 1, slice(2, 4), slice(4, 6)
-_FINDINGS = 6
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -50,21 +43,17 @@ class Deferral:
         self._most_tokens = self._most_bytes // (4 * experts)
         self._allowed = allowed and os.environ.get("MOESCOPE_PLAIN_COPIES") != "1"
         self._held: dict[tuple[int, bool], list[_Write]] = {}  # by microbatch
-        self._on_trial: dict[int, list[tuple[_Write, _Write]]] = {}  # the same, each write with a copy of it
+        self._trials = Trials(self._last, device)
         self._steps = 0
         self._tried_sizes: set[int] = set()
-        self._lasting = [False, False]
-        self._found = torch.zeros(_FINDINGS, dtype=torch.bool, device=device)
-        # The host reads what has arrived. Engines wait for the device before they capture a graph.
-        self._arrived, self._findings = host.buffer(torch.bool, _FINDINGS, pinned=device.type == "cuda")
+        self._lasting = [False, False]  # ids and logits
 
     def begin(self) -> None:
         """Starts a step, which ends the warm-up."""
         self._steps += 1
         self._held.clear()
-        if self._on_trial:  # The last layer does not end every pass, so it cannot be left to store the others.
-            self._on_trial.clear()
-            self._allowed = False
+        if self._trials.is_open:
+            self._give_up("a pass ended before its last routed layer")
 
     def for_eager_step(self, tokens: int) -> tuple[Take, bool]:
         """The way for all layers of this step, in an engine that has no graphs, and whether it is a trial."""
@@ -98,10 +87,9 @@ class Deferral:
         return values is None or values.untyped_storage().nbytes() <= self._most_bytes  # A view holds all of it.
 
     def _by_findings(self) -> Take:
-        found = self._findings.tolist()
-        if not found[_RAN] or found[_WENT_WRONG] or self._on_trial:
+        if (lasting := self._trials.lasting()) is None:
             return self._store
-        self._lasting = [varied and not lost for varied, lost in zip(found[_VARIED], found[_OVERWRITTEN], strict=True)]
+        self._lasting = lasting
         return self._hold if all(self._lasting) else self._save_and_hold
 
     def _hold(self, row: int, ids: Tensor | None, logits: Tensor | None, start: int, sampled: bool) -> None:
@@ -110,8 +98,11 @@ class Deferral:
             self._store_together(self._held.pop((start, sampled)), start, sampled)
 
     def _save_and_hold(self, row: int, ids: Tensor | None, logits: Tensor | None, start: int, sampled: bool) -> None:
-        ids, logits = _saved((ids, logits), self._lasting)
-        self._hold(row, ids, logits, start, sampled)
+        given = [ids, logits]
+        if fleeting := {at: values for at, values in enumerate(given) if values is not None and not self._lasting[at]}:
+            for at, copy in zip(fleeting, copied_together(list(fleeting.values())), strict=True):
+                given[at] = copy
+        self._hold(row, given[0], given[1], start, sampled)
 
     def _store_together(self, writes: list[_Write], start: int, sampled: bool) -> None:
         if self._device.type == "cuda":  # Or the stream that made one could reuse its memory before it is read.
@@ -131,35 +122,15 @@ class Deferral:
     def _try(self, row: int, ids: Tensor | None, logits: Tensor | None, start: int, sampled: bool) -> None:
         self._store(row, ids, logits, start, sampled)
         try:
-            tried = self._on_trial.setdefault(start, [])
-            if tried and row < tried[-1][0][0]:
-                raise LookupError("a pass ended before its last routed layer")
             # The largest pass is the one by which an engine sizes its KV cache, so its logits are let go.
-            ids, logits = _first_rows(ids), _first_rows(logits if self._is_small(logits) else None)
-            tried.append(((row, ids, logits), (row, _cloned(ids), _cloned(logits))))
-            if row == self._last:
-                self._conclude(self._on_trial.pop(start))
+            self._trials.watch(row, ids, logits if self._is_small(logits) else None, start)
         except Exception as error:
-            log.info("moescope: each layer copies its own routes (%s: %s)", type(error).__name__, error)
-            self._on_trial.clear()
-            self._allowed = False
+            self._give_up(str(error))
 
-    def _conclude(self, tried: list[tuple[_Write, _Write]]) -> None:
-        found = self._found
-        found[_RAN].fill_(True)
-        for part in (0, 1):
-            pairs = [(held[1:][part], copy[1:][part]) for held, copy in tried]
-            if known := [(held, copy) for held, copy in pairs if held is not None and copy is not None]:
-                held, copies = zip(*known, strict=True)
-                found[_OVERWRITTEN][part].logical_or_(_differ(held, copies))
-                # Made-up batches may be all padding, whose ids are -1 before and after any rewriting.
-                if copies[0].shape == copies[-1].shape:
-                    found[_VARIED][part].logical_or_(_differ(copies[:1], copies[-1:]))
-        if plain := [values for values in tried[0][1][1:] if values is not None]:
-            saved = [values for values in _saved(plain, [False] * len(plain)) if values is not None]
-            stacked = [torch.stack([values, values])[1] for values in saved]
-            found[_WENT_WRONG].logical_or_(_differ(stacked, plain))
-        self._arrived.copy_(found, not found.is_cpu)
+    def _give_up(self, why: str) -> None:
+        log.info("moescope: each layer copies its own routes: %s", why)
+        self._allowed = False
+        self._trials.abandon()
 
 
 def _runs(writes: list[_Write]) -> list[list[_Write]]:
@@ -168,32 +139,5 @@ def _runs(writes: list[_Write]) -> list[list[_Write]]:
     return [list(run) for _, run in groupby(writes, lambda _: next(keys))]
 
 
-def _saved(tensors: Sequence[Tensor | None], lasting: Sequence[bool]) -> list[Tensor | None]:
-    """With copies in place of those that do not last. As bytes, one kernel copies tensors of different types."""
-    saved = list(tensors)
-    if fleeting := {at: values for at, values in enumerate(tensors) if values is not None and not lasting[at]}:
-        copies = _bytes(list(fleeting.values())).split([values.nbytes for values in fleeting.values()])
-        for (at, values), copy in zip(fleeting.items(), copies, strict=True):
-            saved[at] = copy.view(values.dtype).view(values.shape)
-    return saved
-
-
-def _bytes(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([values.contiguous().view(-1).view(torch.uint8) for values in tensors])
-
-
-def _differ(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> Tensor:
-    """Bit for bit, so that a NaN equals itself."""
-    return (_bytes(ours) != _bytes(theirs)).any()
-
-
 def _stacked(tensors: Sequence[Tensor | None]) -> Tensor | None:
     return None if tensors[0] is None else torch.stack(tensors)  # type: ignore[arg-type]
-
-
-def _first_rows(values: Tensor | None) -> Tensor | None:
-    return None if values is None else values[:_COMPARED_ROWS]
-
-
-def _cloned(values: Tensor | None) -> Tensor | None:
-    return None if values is None else values.clone()
