@@ -76,6 +76,13 @@ def test_scaled_logits_warn_in_flat_and_in_sharp_routers(router, usual, faulty):
     assert 12288 <= last < 12288 + LIMIT - 256
 
 
+@pytest.mark.parametrize(("others", "warned"), [(1, {("entropy_shift", (2,))}), (1.3, set())])
+def test_a_layer_whose_entropy_only_leads_that_of_all_the_others_is_following_the_traffic(others, warned):
+    router, scale = Router(4, 8, 2), np.array([others, others, 1.6, others])[:, None]
+    stream = router.traffic(4096, request_tokens=16) + router.traffic(2048, request_tokens=16, scale=scale)
+    assert {(verdict.condition, verdict.layers) for _, verdict in history(stream)} == warned
+
+
 def test_scaled_logits_in_one_layer_of_61():
     router, scale = Router(61, 16, 2), np.where(np.arange(61) == 40, 2, 1)[:, None]
     (verdict,) = final(router.traffic(4096) + router.traffic(2560, scale=scale))

@@ -41,7 +41,9 @@ def _shift(now: View, usual: View, settings: ConditionSettings, *, numbered_alik
     loads = (now.rates, usual.rates) if numbered_alike else (np.sort(now.rates), np.sort(usual.rates))
     limit = floor + np.sqrt(measures.drift(*loads))
     together = abs(common) > max(quantile(np.where(np.isnan(shift), np.nan, limit), 0.5), scatter)
-    strength = np.abs(shift) / (floor if together else limit + scatter)
+    # What a layer shares with most others is the traffic's doing, unless it is large enough to be a fault of them all.
+    alone = np.minimum(np.abs(shift), np.abs(shift - common))
+    strength = np.abs(shift) / floor if together else alone / (limit + scatter)
     # A few repeated tokens have an unusual entropy in a healthy router too, so repetitive input proves nothing.
     fewer, more = np.minimum(now.variety, usual.variety), np.maximum(now.variety, usual.variety)
     unanimous = together and np.isfinite(shift).sum() >= MANY_LAYERS
