@@ -37,7 +37,7 @@ def a_replayed_graph_counts_neither_its_capture_nor_its_padding():
         for start, stop in ((0, 11), (11, 27), (27, 28)):
             rank.step(stop - start, lambda rows=REAL[start:stop]: graph(padded(rows, 16)), 16)
         totals = expect([rank.state()], REAL[:28])
-    entropy = torch.distributions.Categorical(logits=REAL[:27]).entropy().mean()  # The last step is not sampled.
+    entropy = torch.distributions.Categorical(logits=REAL[:11]).entropy().mean()  # The first step is always sampled.
     np.testing.assert_allclose(totals.entropy[0] / totals.entropy_weight[0], entropy, rtol=1e-4)
 
 
